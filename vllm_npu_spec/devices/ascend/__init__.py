@@ -1,0 +1,1 @@
+"""The Ascend device. Only this package imports torch_npu."""

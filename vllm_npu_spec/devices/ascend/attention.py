@@ -1,0 +1,159 @@
+"""Fused attention on Ascend, which takes its lengths from the host.
+
+The host knows only that a request's KV length L lies in [bound - slack, bound]. So the call gets
+`bound` keys and `slack` extra query rows. Its causal mask ends at the last row, which means that
+query i sees exactly its own keys when it is put in row i + slack - (bound - L). The device works
+out those rows; the other rows are computed and dropped.
+"""
+
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import torch_npu
+from torch import Tensor
+
+from vllm_npu_spec.devices.ascend.graph import Task
+from vllm_npu_spec.devices.kernels import PagedAttention
+from vllm_npu_spec.devices.span import KVCache, Span
+
+UNMASKED, CAUSAL, BAND = 0, 3, 4  # the operator's `sparse_mode`
+MASK_SIZE = 2048  # whatever the real lengths
+
+fused_attention = torch_npu.npu_fused_infer_attention_score_v2
+
+
+def causal_mask(device: torch.device) -> Tensor:
+    return torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.int8).triu(1).to(device)
+
+
+def dense_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_lens: tuple[int, ...],
+    kv_lens: tuple[int, ...],
+    scale: float,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """With no cache the lengths never change, so a captured call needs no task."""
+    out, lse = fused_attention(
+        query.contiguous(),
+        key.contiguous(),
+        value.contiguous(),
+        atten_mask=mask,
+        actual_seq_qlen=list(accumulate(query_lens)),
+        actual_seq_kvlen=list(accumulate(kv_lens)),
+        num_query_heads=query.shape[1],
+        num_key_value_heads=key.shape[1],
+        softmax_scale=scale,
+        input_layout="TND",
+        sparse_mode=UNMASKED if mask is None else CAUSAL,
+        return_softmax_lse=True,
+    )
+    return out, lse[..., 0]
+
+
+class AscendAttention(PagedAttention):
+    def __init__(self, span: Span, mask: Tensor) -> None:
+        super().__init__(span)
+        layout, slack = span.layout, span.kv_bounds.slack
+        assert span.causal or not slack, "slack rows rest on the causal mask"
+        rows = np.array(layout.host_lens) + slack
+        self._mask = mask if span.causal else None
+        self._row_ends: list[int] = rows.cumsum().tolist()
+        # A request with fewer keys than rows would have rows that see nothing.
+        least = rows if span.causal else 0
+        self._kv_lens = lambda: np.maximum(span.kv_bounds.host(), least).tolist()
+        self._places: Tensor | None = None  # [T]: each query's row
+        if slack:
+            bounds = torch.maximum(span.kv_bounds.device(), layout.lens + slack)
+            skipped = slack - (bounds - span.kv_lens)
+            first_rows = layout.starts[:-1] + skipped
+            self._places = first_rows[layout.owner] + layout.owner * slack + layout.offset
+
+    def __call__(
+        self,
+        query: Tensor,
+        cache: KVCache,
+        scale: float,
+        *,
+        query_rope: Tensor | None = None,
+        window: int | None = None,
+        with_lse: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        heads = query.shape[1]
+        blocks, block_size, kv_heads, _ = cache.key.shape
+        options: dict[str, Any] = {}
+        if query_rope is None:
+            key, value = cache.key.flatten(2), cache.value.flatten(2)
+            width = cache.value.shape[-1]
+        else:
+            if extra := (1 << (heads - 1).bit_length()) - heads:  # MLA wants a power of two.
+                query, query_rope = (F.pad(x, (0, 0, 0, extra)) for x in (query, query_rope))
+            key = value = cache.key.view(blocks, 1, block_size, -1)
+            width = key.shape[-1]
+            options["query_rope"] = self._spread("query_rope", query_rope)
+            options["key_rope"] = cache.value.view(blocks, 1, block_size, -1)
+        if window is not None:
+            options.update(sparse_mode=BAND, pre_tokens=window - 1, next_tokens=0)
+        else:
+            options.update(sparse_mode=CAUSAL if self.span.causal else UNMASKED)
+        query = self._spread("query", query)
+        options.update(
+            atten_mask=self._mask,
+            actual_seq_qlen=self._row_ends,
+            block_table=self.span.block_table,
+            block_size=block_size,
+            num_query_heads=query.shape[1],
+            num_key_value_heads=kv_heads,
+            softmax_scale=scale,
+            input_layout="TND",
+            return_softmax_lse=with_lse,
+        )
+        out, lse = self._attend((query, key, value), width, options)
+        return self._pick(out)[:, :heads], self._pick(lse)[:, :heads, 0] if with_lse else None
+
+    def _attend(
+        self, tensors: tuple[Tensor, Tensor, Tensor], width: int, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        params, query = self.span.params, tensors[0]
+        if params is None:
+            return fused_attention(*tensors, actual_seq_kvlen=self._kv_lens(), **options)
+        take = partial(params.workspace.take, device=query.device)
+        out = take("out", (*query.shape[:2], width), query.dtype)
+        lse_shape = (*query.shape[:2], 1) if options["return_softmax_lse"] else (1,)
+        lse = take("lse", lse_shape, torch.float32)
+        largest = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(
+            *tensors, actual_seq_kvlen=self._kv_lens(), **options
+        )
+        workspace = take("workspace", largest.shape, largest.dtype)
+
+        def launch(kv_lens: list[int]) -> None:
+            fused_attention.out(
+                *tensors, actual_seq_kvlen=kv_lens, workspace=workspace, out=[out, lse], **options
+            )
+
+        params.tasks.append(Task(launch, self._kv_lens))
+        return out, lse
+
+    def _spread(self, name: str, query: Tensor) -> Tensor:
+        """Put the queries in their rows. A task pins its tensors, so layers share one."""
+        params, shape = self.span.params, (self._row_ends[-1], *query.shape[1:])
+        if params is not None:
+            rows = params.workspace.take(name, shape, query.dtype, query.device)
+        elif self._places is not None:
+            rows = query.new_zeros(shape)
+        else:
+            return query.contiguous()
+        if self._places is None:
+            return rows.copy_(query)
+        return rows.index_copy_(0, self._places, query)
+
+    def _pick(self, rows: Tensor) -> Tensor:
+        if self._places is not None:
+            return rows.index_select(0, self._places)
+        return rows if self.span.params is None else rows.clone()

@@ -1,0 +1,65 @@
+"""The Ascend device. Importing this file does not import torch_npu."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from vllm_npu_spec.devices.accelerator import Accelerator
+from vllm_npu_spec.devices.ascend import binding, limits, stack
+from vllm_npu_spec.devices.graph import Graph, RoleParams
+from vllm_npu_spec.devices.interface import ModelShape
+
+
+class AscendDevice(Accelerator):
+    name = "npu"
+    visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_resource = "NPU"
+    block_size = limits.BLOCK_SIZE
+    block_sizes = (limits.BLOCK_SIZE,)
+    max_decode_rows = limits.MAX_DECODE_ROWS
+    # Each graph takes a stream, and an event for each attention call; both are scarce.
+    max_graph_requests = 64
+
+    def __init__(self) -> None:
+        self.binding = binding.BINDING
+        self.dtypes = (torch.bfloat16, torch.float16)
+        if self.binding.device_type != "npu":  # Only the NPU's attention lacks float32.
+            self.dtypes += (torch.float32,)
+
+    @property
+    def api(self) -> Any:
+        return torch.npu  # type: ignore[attr-defined]
+
+    def load(self) -> None:
+        stack.load()
+
+    def check_model(self, shape: ModelShape) -> None:
+        limits.check_model(shape)
+
+    def spare_blocks(self, max_requests: int) -> int:
+        """Attention wants as many blocks as its lengths add up to, with padding and slack."""
+        return 2 * max_requests
+
+    def open(self, index: int) -> None:
+        self.load()
+        from vllm_npu_spec.devices.ascend.kernels import AscendKernels
+
+        if index >= (count := self.api.device_count()):
+            raise RuntimeError(
+                f"This worker needs NPU {index}, but {count} are visible. Check `npu-smi info`, "
+                f"{self.visible_devices_variable} and the parallel sizes."
+            )
+        super().open(index)
+        limits.check_chip(self.describe())
+        if not hasattr(self, "kernels"):
+            self.kernels = AscendKernels(self.torch_device)
+
+    @cached_property
+    def _update_stream(self) -> Any:
+        return self.api.Stream()
+
+    def new_graph(self, params: RoleParams) -> Graph:
+        from vllm_npu_spec.devices.ascend.graph import AclGraph
+
+        return AclGraph(params, self.graph_pool, self._update_stream)

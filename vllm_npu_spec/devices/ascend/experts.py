@@ -1,0 +1,65 @@
+"""MoE on Ascend: fused gating, routing and grouped matmuls, all of static shape."""
+
+from collections.abc import Callable
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_npu_spec.devices.kernels import Experts, Routing
+
+# (rows sorted by expert, rows for each expert) -> rows
+GroupedLinear = Callable[[Tensor, Tensor], Tensor]
+
+
+def fused_route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor] | None:
+    """None for a rule that the fused operators cannot express."""
+    sigmoid, logits = routing.scoring == "sigmoid", logits.float()
+    if sigmoid and not routing.renormalize:
+        return None
+    if not sigmoid and routing.bias is None and routing.top_groups == routing.num_groups:
+        weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, k=routing.top_k)
+    else:
+        weights, ids, _ = torch_npu.npu_moe_gating_top_k(
+            logits,
+            routing.top_k,
+            bias=None if routing.bias is None else routing.bias.float(),
+            k_group=routing.top_groups,
+            group_count=routing.num_groups,
+            group_select_mode=int(routing.bias is not None),
+            norm_type=int(sigmoid),
+        )
+    if routing.renormalize and not sigmoid:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights * routing.scale, ids
+
+
+def grouped_linear(weight: Tensor) -> GroupedLinear:
+    transposed = weight.transpose(1, 2)
+    return lambda rows, counts: torch_npu.npu_grouped_matmul(
+        [rows], [transposed], group_list=counts, split_item=2, group_type=0, group_list_type=1
+    )[0]
+
+
+def fused_experts(gate_up: GroupedLinear, down: GroupedLinear, local: range, total: int) -> Experts:
+    def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
+            x.contiguous(),
+            ids,
+            active_num=ids.numel(),
+            expert_num=total,
+            expert_tokens_num_type=1,
+            expert_tokens_num_flag=True,
+            quant_mode=-1,
+            active_expert_range=[local.start, local.stop],
+        )
+        rows = down(torch_npu.npu_swiglu(gate_up(rows, counts)), counts)
+        if len(local) < total:
+            # A choice of another rank's expert has place -1, and the rows past the counts are
+            # uninitialised. Such a choice leaves the last row unused: zero it and point there.
+            unused = torch.arange(len(rows), device=x.device) >= counts.sum()
+            rows = rows.masked_fill(unused[:, None], 0)
+            places = torch.where(places < 0, len(rows) - 1, places)
+        return torch_npu.npu_moe_token_unpermute(rows, places, probs=weights.to(rows.dtype))
+
+    return run

@@ -1,0 +1,70 @@
+"""The kernel interface on torch_npu's operators."""
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_npu_spec.devices.ascend.attention import AscendAttention, causal_mask, dense_attention
+from vllm_npu_spec.devices.ascend.experts import fused_experts, fused_route, grouped_linear
+from vllm_npu_spec.devices.kernels import Experts, Kernels, PagedAttention, Routing
+from vllm_npu_spec.devices.span import KVCache, Layout, Span
+
+
+class AscendKernels(Kernels):
+    def __init__(self, device: torch.device) -> None:
+        self._mask = causal_mask(device)
+
+    def plan_attention(self, span: Span) -> PagedAttention:
+        return AscendAttention(span, self._mask)
+
+    def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        # Slack rows reach past a request's keys, into what a block's last owner left. A masked
+        # NaN among the values would still spread, as 0 * NaN. In MLA the key is the value too.
+        if key.shape[-1] > value.shape[-1]:
+            key = key.nan_to_num()
+        torch_npu.npu_scatter_pa_kv_cache(
+            key.contiguous(), value.nan_to_num().contiguous(), *cache, slots, cache_mode="Norm"
+        )
+
+    def causal_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        lens = layout.host_lens
+        return dense_attention(query, key, value, lens, lens, scale, self._mask)
+
+    def full_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        return dense_attention(query, key, value, (len(query),), (len(key),), scale, None)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return torch_npu.npu_rms_norm(x, weight, eps)[0]
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        normed, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, eps)
+        return normed, total
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        return torch_npu.npu_swiglu(x)
+
+    def rope(
+        self, positions: Tensor, query: Tensor, key: Tensor, table: Tensor, head: int, neox: bool
+    ) -> tuple[Tensor, Tensor]:
+        return torch_npu.npu_mrope(
+            positions,
+            query.contiguous(),
+            key.contiguous(),
+            table,
+            head,
+            mrope_section=[0, 0, 0],
+            rotary_mode="half" if neox else "interleave",
+        )
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return fused_route(logits, routing) or super().route(logits, routing)
+
+    def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
+        local = range(first, first + len(gate_up))
+        return fused_experts(grouped_linear(gate_up), grouped_linear(down), local, total)

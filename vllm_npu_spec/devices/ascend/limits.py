@@ -1,0 +1,65 @@
+"""What the Atlas A2 and A3 operators accept."""
+
+import re
+
+from vllm_npu_spec.devices.interface import ModelShape
+
+BLOCK_SIZE = 128  # the one value that every page of the vendor's docs allows
+MAX_DECODE_ROWS = 16
+MAX_CONTEXT = 262_144
+MLA_SIZES = (512, 64, 128, 128)  # latent, rotary, query without rotary, value
+
+
+def check_chip(name: str) -> None:
+    if not re.match(r"Ascend910(B[1-4]|_93)", name):
+        raise RuntimeError(
+            f"The NPU is an {name}, but the plugin's operators exist only on Atlas A2 "
+            "(Ascend910B1 to B4) and A3 (Ascend910_93xx). Use vllm-ascend on this chip."
+        )
+
+
+def check_model(shape: ModelShape) -> None:
+    for fault, fix in _faults(shape):
+        raise ValueError(f"Ascend's operators cannot serve {shape.name}: {fault}. {fix}.")
+
+
+def _faults(shape: ModelShape) -> list[tuple[str, str]]:
+    shard, other = "Raise --tensor-parallel-size", "Use another model"
+    mla = shape.latent_size > 0
+    sizes = shape.latent_size, shape.rotary_size, shape.head_size, shape.value_size
+    grouped = shape.heads != shape.kv_heads
+    head_fits = shape.head_size in (64, 128) or (
+        grouped and shape.head_size <= 256 and shape.head_size % 32 == 0
+    )
+    max_heads = 128 if mla else 256
+    checks = [
+        (shape.heads <= max_heads, f"{shape.heads} heads a rank, above {max_heads}", shard),
+        (
+            mla or shape.heads <= 64 * shape.kv_heads,
+            f"{shape.heads // shape.kv_heads} query heads for each KV head, above 64",
+            shard,
+        ),
+        (
+            mla or head_fits,
+            f"head size {shape.head_size} is not 64 or 128 (with grouped KV heads, any multiple "
+            "of 32 up to 256)",
+            other,
+        ),
+        (not mla or sizes == MLA_SIZES, f"MLA sizes {sizes} are not {MLA_SIZES}", other),
+        (
+            shape.rotary_size % 32 == 0,
+            f"rotary size {shape.rotary_size} is no multiple of 32",
+            other,
+        ),
+        (
+            shape.max_len <= MAX_CONTEXT - 3 * MAX_DECODE_ROWS,
+            f"{shape.max_len} tokens and their drafts exceed {MAX_CONTEXT} keys",
+            f"Set --max-model-len to at most {MAX_CONTEXT - 3 * MAX_DECODE_ROWS}",
+        ),
+        (
+            not shape.experts or (shape.experts <= 2048 and 2 <= shape.local_experts <= 1024),
+            f"{shape.local_experts} of {shape.experts} experts a rank (2 to 1024, of at most 2048)",
+            "Change the parallel sizes or --enable-expert-parallel",
+        ),
+    ]
+    return [(fault, fix) for holds, fault, fix in checks if not holds]

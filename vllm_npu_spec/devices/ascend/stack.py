@@ -1,0 +1,35 @@
+"""Load torch_npu, or name what is wrong with the installation."""
+
+import os
+from importlib import import_module, metadata
+
+from vllm_npu_spec.devices.ascend import binding
+
+TORCH_NPU_VERSION = "2.14.0"
+
+
+def load() -> None:
+    if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2":
+        raise RuntimeError(
+            "TASK_QUEUE_ENABLE=2 makes ACL graph capture fail. Unset it, or set it to 1."
+        )
+    os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
+    try:
+        version = metadata.version("torch-npu")
+    except metadata.PackageNotFoundError:
+        raise RuntimeError(
+            "The Ascend device needs torch-npu, which is not installed. Install "
+            "'vllm-npu-spec[npu]' (see docs/install.md), or set VLLM_NPU_SPEC_DEVICE=cpu."
+        ) from None
+    if not version.startswith(TORCH_NPU_VERSION):
+        raise RuntimeError(
+            f"torch-npu {version} is installed. Install torch-npu=={TORCH_NPU_VERSION}."
+        )
+    binding.BINDING.check_torch_build()
+    try:
+        import_module("torch_npu")
+    except (ImportError, OSError) as error:
+        raise RuntimeError(
+            f"torch-npu cannot load CANN ({error}). Install CANN, then run "
+            "`source /usr/local/Ascend/ascend-toolkit/set_env.sh` in this shell."
+        ) from error

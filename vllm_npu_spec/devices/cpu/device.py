@@ -1,0 +1,60 @@
+"""The CPU device."""
+
+import math
+import platform
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from vllm_npu_spec.devices.cpu.graph import CpuGraph
+from vllm_npu_spec.devices.graph import Graph, RoleParams
+from vllm_npu_spec.devices.interface import Binding, Device
+
+DEFAULT_CACHE_BYTES = 2 << 30
+
+
+class CpuDevice(Device):
+    name = "cpu"
+    binding = Binding("cpu", "CPU", "gloo")
+    dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    block_size = 32
+    block_sizes = (8, 16, 32, 64, 128, 256)
+    max_graph_requests = 8
+
+    def open(self, index: int) -> None:
+        from vllm_npu_spec.devices.cpu.kernels import CpuKernels
+
+        self.torch_device = torch.device("cpu")
+        self.kernels = CpuKernels()
+
+    def describe(self) -> str:
+        return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+
+    def synchronize(self) -> None:
+        """Work on the CPU is done when its call returns."""
+
+    def used_bytes(self) -> int:
+        return psutil.Process().memory_info().rss
+
+    def kv_cache_bytes(self, rehearse: Callable[[], object], share: float, need: range) -> int:
+        """A modest amount: this memory is shared with everything else on the machine."""
+        wanted = max(need.start, min(need.stop, DEFAULT_CACHE_BYTES))
+        return min(wanted, psutil.virtual_memory().available // 2)
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """NumPy's zeros take no memory until they are written."""
+        raw = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)
+        return torch.from_numpy(raw).view(dtype).view(*shape)
+
+    def copy_in(self, target: Tensor, source: np.ndarray) -> None:
+        target.numpy()[...] = source
+
+    def copy_out(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        copies = [tensor.numpy().copy() for tensor in tensors]
+        return lambda: copies
+
+    def new_graph(self, params: RoleParams) -> Graph:
+        return CpuGraph(params)

@@ -1,0 +1,66 @@
+"""Graph capture, as every device offers it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+Role = Literal["target", "draft"]
+ROLES: tuple[Role, ...] = ("target", "draft")
+Result = TypeVar("Result")
+
+
+class Workspace:
+    """Scratch tensors that all attention calls of one role share, in all of its graphs.
+
+    Graphs are captured largest first, so a tensor rarely has to grow.
+    """
+
+    def __init__(self) -> None:
+        self._tensors: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def take(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """A tensor that begins at the start of its storage. The caller must keep it alive."""
+        size, flat = math.prod(shape), self._tensors.get((name, dtype))
+        if flat is None or flat.numel() < size:
+            flat = self._tensors[name, dtype] = torch.zeros(size, dtype=dtype, device=device)
+        return flat[:size].view(shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors.values())
+
+
+@dataclass(frozen=True)
+class GraphParams:
+    """One role's share of one graph. Target and draft differ in shapes and in lengths."""
+
+    workspace: Workspace
+    tasks: list[Any] = field(default_factory=list)  # calls whose host arguments a replay renews
+
+
+RoleParams = Mapping[Role, GraphParams]
+
+
+class Graph(ABC):
+    """A recording of device work, with its addresses and host values frozen."""
+
+    def __init__(self, params: RoleParams) -> None:
+        self.params = params
+
+    @abstractmethod
+    def capture(self, work: Callable[[RoleParams], Result]) -> Result:
+        """Record `work(self.params)`. Each replay refills the tensors that it returns.
+
+        `work` may also be run as a warm-up, with no params.
+        """
+
+    @abstractmethod
+    def replay(self) -> None:
+        """Queue the recorded work."""

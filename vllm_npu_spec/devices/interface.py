@@ -1,0 +1,112 @@
+"""What a device offers: kernels, memory, copies and graphs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_npu_spec.devices.graph import Graph, RoleParams
+from vllm_npu_spec.devices.kernels import Kernels
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The names by which torch knows a device."""
+
+    device_type: str
+    dispatch_key: str
+    dist_backend: str
+    check_torch_build: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """What one rank's kernels see of a model."""
+
+    name: str
+    max_len: int
+    heads: int  # in one attention call, so with those that context parallelism gathers
+    kv_heads: int
+    head_size: int  # of queries and keys; for MLA without the rotary part
+    value_size: int
+    rotary_size: int
+    latent_size: int  # 0 without MLA
+    experts: int  # over all ranks; 0 without MoE
+    local_experts: int
+
+
+class Device(ABC):
+    name: str
+    binding: Binding
+    dtypes: tuple[torch.dtype, ...]  # the first is the default when the model's own is not listed
+    visible_devices_variable = "VLLM_NPU_SPEC_VISIBLE_DEVICES"
+    ray_resource = ""
+    block_size: int  # tokens a page, unless the user picks another of `block_sizes`
+    block_sizes: tuple[int, ...]
+    max_graph_requests: int  # the largest batch that is captured by default
+    # Set where attention takes its lengths from the host: the cap on a decode's query rows.
+    max_decode_rows: int | None = None
+
+    # Set by `open`.
+    torch_device: torch.device
+    kernels: Kernels
+
+    def load(self) -> None:  # noqa: B027
+        """Import the device's software stack, or say what is wrong with it. Opens no hardware."""
+
+    def check_model(self, shape: ModelShape) -> None:  # noqa: B027
+        """Raise ValueError for a model that the kernels cannot serve."""
+
+    def spare_blocks(self, max_requests: int) -> int:
+        """How many blocks a cache tensor must show beyond those that the scheduler hands out."""
+        return 0
+
+    @abstractmethod
+    def open(self, index: int) -> None:
+        """Bind the calling thread to a device. Must precede every allocation."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The chip's name."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def kv_cache_bytes(self, rehearse: Callable[[], object], share: float, need: range) -> int:
+        """Memory for the KV cache, once the weights are loaded.
+
+        `rehearse` runs the largest steps and returns what must stay allocated beside the cache.
+        `share` is the part of the device that the engine may use. `need` runs from what one
+        request of full length takes to what a full batch of them takes.
+        """
+
+    @abstractmethod
+    def used_bytes(self) -> int:
+        """Memory in use now."""
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.torch_device)
+
+    @abstractmethod
+    def copy_in(self, target: Tensor, source: np.ndarray) -> None:
+        """Queue a copy to the device. `source` may be changed as soon as this returns."""
+
+    def upload(self, source: np.ndarray) -> Tensor:
+        dtype = getattr(torch, source.dtype.name)
+        target = torch.empty(source.shape, dtype=dtype, device=self.torch_device)
+        self.copy_in(target, source)
+        return target
+
+    @abstractmethod
+    def copy_out(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        """Queue copies to the host. Only the returned function waits for them."""
+
+    @abstractmethod
+    def new_graph(self, params: RoleParams) -> Graph: ...
+
+    def release_graphs(self) -> None:  # noqa: B027
+        """Give back the graphs' memory, once every graph has been dropped."""

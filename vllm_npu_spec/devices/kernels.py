@@ -1,0 +1,139 @@
+"""The kernel interface, with a plain torch reference for each kernel.
+
+A device overrides what it has better code for. It must override those that read tensors on the
+host (marked "reads"), as they cannot be captured. T counts tokens and H query heads.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_npu_spec.devices import reference
+from vllm_npu_spec.devices.span import KVCache, Layout, Span
+
+Linear = Callable[[Tensor, Tensor | None], Tensor]  # (input [T, in], bias) -> [T, out]
+Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # (input [T, hidden], weights, ids) -> same
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How an MoE layer picks experts. Plain top-k is the case of one group."""
+
+    top_k: int
+    renormalize: bool
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    num_groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+    bias: Tensor | None = None  # [experts]: shifts the choice but not the weights
+
+
+class PagedAttention:
+    """Attention over one span. Made once for a pass, and called by each layer."""
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
+
+    def __call__(
+        self,
+        query: Tensor,
+        cache: KVCache,
+        scale: float,
+        *,
+        query_rope: Tensor | None = None,
+        window: int | None = None,
+        with_lse: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Reads. Return the output [T, H, width] and, if asked, the log-sum-exp [T, H] float32.
+
+        `query_rope` selects MLA: it meets `cache.value`, and the latents serve as values too.
+        A query that sees no key gets zeros and a log-sum-exp that is not finite.
+        """
+        span = self.span
+        pages = *cache, span.block_table, span.layout.starts, span.kv_lens
+        return reference.paged_attention(query, query_rope, *pages, scale, span.causal, window)
+
+
+class Kernels:
+    def plan_attention(self, span: Span) -> PagedAttention:
+        return PagedAttention(span)
+
+    def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        """Reads. Store [T, KV heads, width] at `slots` [T] int32, skipping slots of -1."""
+        reference.write_kv(key, value, *cache, slots)
+
+    def causal_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """Each request's new tokens among themselves, with no cache: (output, log-sum-exp)."""
+        requests = zip(*(x.split(layout.host_lens) for x in (query, key, value)), strict=True)
+        parts = [reference.attention(*request, scale, causal=True) for request in requests]
+        return torch.cat([out for out, _ in parts]), torch.cat([lse for _, lse in parts])
+
+    def full_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """One request's queries over all given keys: (output, log-sum-exp). Never captured."""
+        return reference.attention(query, key, value, scale, causal=False)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the normalised sum and the sum. Neither input is changed."""
+        total = x + residual
+        return self.rms_norm(total, weight, eps), total
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def rope(
+        self, positions: Tensor, query: Tensor, key: Tensor, table: Tensor, head: int, neox: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Rotate query and key, [T, heads * head] each. `table` is [positions, cos then sin]."""
+        cos, sin = table[positions, None].chunk(2, -1)
+        rotate = partial(reference.rotate, cos=cos, sin=sin, head=head, neox=neox)
+        return rotate(query), rotate(key)
+
+    def pack_linear(self, weight: Tensor) -> Linear:
+        """Take over a float weight [out, in], in whatever form multiplies fastest."""
+        return lambda x, bias: F.linear(x, weight, bias)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Return expert weights (float32) and ids (int32), each [T, top_k]."""
+        logits = logits.float()
+        scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(-1)
+        choice = scores if routing.bias is None else scores + routing.bias
+        if routing.top_groups < routing.num_groups:
+            groups = choice.unflatten(-1, (routing.num_groups, -1))
+            # DeepSeek-V3, which has a bias, ranks a group by its best two; V2 by its best.
+            merit = groups.topk(1 if routing.bias is None else 2).values.sum(-1)
+            best = merit.topk(routing.top_groups).indices
+            dropped = torch.full_like(merit, -torch.inf).scatter(1, best, 0.0)
+            choice = (groups + dropped[..., None]).flatten(1)
+        ids = choice.topk(routing.top_k).indices
+        weights = scores.gather(1, ids)
+        if routing.renormalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return weights * routing.scale, ids.int()
+
+    def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
+        """Reads. Take over float weights [local, 2 * inner, hidden] and [local, hidden, inner].
+
+        They are experts `first` and up, of `total`. The others contribute nothing on this rank.
+        """
+        return lambda x, weights, ids: reference.experts(x, weights, ids, gate_up, down, first)
+
+    def top_k_top_p(self, logits: Tensor, k: Tensor, p: Tensor) -> Tensor:
+        """Set what each row's k (int32) and p exclude to -inf. May overwrite `logits`."""
+        from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+        return apply_top_k_top_p_pytorch(logits, k, p)

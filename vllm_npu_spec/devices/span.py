@@ -1,0 +1,95 @@
+"""What an attention kernel is told about a pass. T counts tokens and B requests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from vllm_npu_spec.devices.graph import GraphParams
+
+
+class KVCache(NamedTuple):
+    """One layer's pages, each [blocks, block size, KV heads, width].
+
+    An MLA layer has one head, with the latent in `key` and the rotary part in `value`.
+    """
+
+    key: Tensor
+    value: Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the tokens of a pass divide among its requests."""
+
+    host_lens: tuple[int, ...]
+    starts: Tensor  # [B + 1] int32: each request's first token, then T
+    lens: Tensor  # [B] int64
+    owner: Tensor  # [T] int64: the token's request
+    offset: Tensor  # [T] int64: the token's place within its request
+
+    @classmethod
+    def of(cls, lens: list[int], upload: Callable[[np.ndarray], Tensor]) -> "Layout":
+        starts = np.cumsum([0, *lens])
+        owner = np.repeat(np.arange(len(lens)), lens)
+        offset = np.arange(starts[-1]) - starts[owner]
+        arrays = starts.astype(np.int32), np.array(lens), owner, offset
+        return cls(tuple(lens), *map(upload, arrays))
+
+    @property
+    def num_tokens(self) -> int:
+        return self.owner.shape[0]
+
+    def head(self, n: int) -> "Layout":
+        """The first `n` requests."""
+        tokens = sum(self.host_lens[:n])
+        per_request = self.host_lens[:n], self.starts[: n + 1], self.lens[:n]
+        return Layout(*per_request, self.owner[:tokens], self.offset[:tokens])
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What the host knows of lengths that only the device has: bound - slack <= exact <= bound.
+
+    Both arrays hold the same numbers and are refilled in place for each step. `host` and `device`
+    apply `rule` when called, so a captured graph can ask for new values at each replay.
+    """
+
+    host_base: np.ndarray  # [B] int64
+    device_base: Tensor  # [B] int64
+    slack: int
+    rule: Callable[[Any], Any] = lambda lengths: lengths
+
+    def host(self) -> np.ndarray:
+        return self.rule(self.host_base)
+
+    def device(self) -> Tensor:
+        return self.rule(self.device_base)
+
+    def map(self, rule: Callable[[Any], Any], more_slack: int = 0) -> "Bounds":
+        """`rule` must work on an array and on a tensor alike."""
+        return replace(self, slack=self.slack + more_slack, rule=lambda x: rule(self.rule(x)))
+
+
+@dataclass(frozen=True)
+class Span:
+    """The requests of one paged attention call."""
+
+    layout: Layout
+    block_table: Tensor  # [B, blocks] int32; block 0 wherever none is allocated
+    kv_lens: Tensor  # [B] int32, exact
+    kv_bounds: Bounds
+    params: GraphParams | None  # set while a graph is being captured
+    causal: bool = True  # a request's last query sees all `kv_lens` keys; else every query does
+
+    def head(self, n: int) -> "Span":
+        """The first `n` requests."""
+        return replace(
+            self,
+            layout=self.layout.head(n),
+            block_table=self.block_table[:n],
+            kv_lens=self.kv_lens[:n],
+            kv_bounds=self.kv_bounds.map(lambda lengths: lengths[:n]),
+        )
