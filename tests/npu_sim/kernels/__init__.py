@@ -1,0 +1,7 @@
+"""CPU kernels behind the wheel's schemas. Importing this package registers them.
+
+They follow the operators' documentation for Atlas A2 and A3, with one exemption: float32 passes
+wherever half precision does, for exact comparisons. Half precision computes in float32 and rounds.
+"""
+
+from tests.npu_sim.kernels import attention, dense  # noqa: F401

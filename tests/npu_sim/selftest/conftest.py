@@ -1,0 +1,20 @@
+"""Run with `python -m tests.npu_sim python -m pytest tests/npu_sim/selftest`."""
+
+import os
+
+import pytest
+
+# The wheel changes torch for the whole process, so no other suite may load it by accident.
+if os.environ.get("NPU_SIM") != "1":
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def _device():
+    import torch
+    import torch_npu  # noqa: F401
+
+    torch.npu.set_device(0)
+    torch.manual_seed(0)
+    with torch.inference_mode():
+        yield
