@@ -68,11 +68,24 @@ class Head(nn.Module):
         # The new token enters through attention alone, so every third head starts out on its own
         # row: its query is its key.
         keys = self.k.data.view(KV_HEADS, HEAD_DIM, -1).repeat_interleave(GROUP, 0)
-        self.q.data.view(HEADS, HEAD_DIM, -1)[::3] = keys[::3]
+        self.q.data.view(HEADS, HEAD_DIM, -1)[::GROUP] = keys[::GROUP]
         self.o = matrix(HIDDEN, HEADS * HEAD_DIM, 0.5)
         self.gate_up = matrix(2 * LAYER["intermediate_size"], HIDDEN)
-        self.down = matrix(HIDDEN, LAYER["intermediate_size"], 0.5)
-        self.readout = nn.Parameter(torch.eye(HIDDEN))
+        self.down = matrix(HIDDEN, LAYER["intermediate_size"], 0.1)
+        self.readout = nn.Parameter(torch.eye(HIDDEN) * 0.6)
+
+    @torch.no_grad()
+    def align(self, batch: Batch) -> None:
+        """Start from the directions of the inputs that best predict the next state linearly."""
+        goal = batch.next_last[batch.has_label]
+        tokens = self.embedding[batch.next_tokens[batch.has_label]] @ self.white_token
+        left, _, right = torch.linalg.svd(goal.T @ batch.aux[batch.has_label], full_matrices=False)
+        self.fc.copy_(0.5 * left @ right)
+        left, _, right = torch.linalg.svd(goal.T @ tokens)
+        width = KV_HEADS * HEAD_DIM
+        self.v.mul_(0.3)[:, :HIDDEN] = right[:width]
+        own_row = self.o.mul_(0.2).view(HIDDEN, HEADS, HEAD_DIM)[:, ::GROUP]
+        own_row.copy_(1.5 * left[:, :width].reshape_as(own_row))
 
     def forward(self, batch: Batch, passes: int, noise: float) -> list[tuple[Tensor, ...]]:
         """Return, for each draft pass, its rows, normalised outputs and logits.

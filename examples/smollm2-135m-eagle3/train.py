@@ -16,8 +16,8 @@ from torch import Tensor
 
 BATCH_TOKENS = 1536
 VALIDATION_CHATS = 48
-LEARNING_RATE = 0.015
-WEIGHT_DECAY = 0.05
+LEARNING_RATE = 0.03
+WEIGHT_DECAY = 0.08
 MOMENTUM = 0.9
 NOISE = 0.3
 TEACHER_TEMPERATURE = 0.7
@@ -127,9 +127,11 @@ def new_head(chats: list[dict]) -> Head:
     once = torch.cat([chat["tokens"].unique() for chat in chats])
     size = LAYER["vocab_size"]
     counts = 4 * once.bincount(minlength=size) + answers.bincount(minlength=size)
-    sample = chats[:: max(1, len(chats) // 200)]
+    sample = chats[:: max(1, len(chats) // 400)]
     states = torch.cat([chat["states"][chat["answer_start"] :] for chat in sample]).float()
-    return Head(load_target_weights(), counts, states)
+    head = Head(load_target_weights(), counts, states)
+    head.align(collate(head, sample))
+    return head
 
 
 def main() -> None:
