@@ -1,5 +1,6 @@
 """Import hooks: load the wheel on demand, and point the Ascend device at CPU tensors."""
 
+import contextlib
 import ctypes
 import dataclasses
 import sys
@@ -17,7 +18,8 @@ class _WheelLoader(SourceFileLoader):
 
         for library in sorted(install()[1].glob("*.so")):
             ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
-        with warnings.catch_warnings():
+        # The wheel prints that CANN's variables are unset, which is no part of a command's output.
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
             warnings.filterwarnings("ignore", "invalid escape sequence")
             super().exec_module(module)
 

@@ -4,4 +4,4 @@ They follow the operators' documentation for Atlas A2 and A3, with one exemption
 wherever half precision does, for exact comparisons. Half precision computes in float32 and rounds.
 """
 
-from tests.npu_sim.kernels import attention, dense  # noqa: F401
+from tests.npu_sim.kernels import attention, dense, moe, quant  # noqa: F401

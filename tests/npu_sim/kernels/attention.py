@@ -109,6 +109,7 @@ class Attention:
             allowed = sizes == (128, 128)
         else:
             grouped = heads != self.kv_heads and sizes[0] == sizes[1] <= 256
+            grouped &= sizes[0] % 16 == 0 and sizes[0] != 192
             allowed = grouped or sizes in ((64, 64), (128, 128), (192, 128))
         require(allowed, f"head size {sizes[0]} with value size {sizes[1]} is not supported")
         require(not self.paged or sizes[0] == sizes[1], "paged key and value need one shape")
@@ -149,6 +150,10 @@ class Attention:
         require(block % 16 == 0 < block <= most, f"block_size must be a multiple of 16 to {most}")
         require(table.dtype == torch.int32 and table.dim() == 2, "block_table must be int32 [B, M]")
         require(len(table) == len(self.kv_lens), "the lists need one entry per block_table row")
+        plain_mha = self.kv_heads == self.num_query_heads and not self.rope
+        require(
+            not plain_mha or self.key.dim() == 3, "MHA needs caches [blocks, block_size, N * D]"
+        )
         self.blocks = [-(-length // block) for length in self.kv_lens]
         require(max(self.blocks) <= table.shape[1], "block_table is too narrow for the KV lengths")
         require(

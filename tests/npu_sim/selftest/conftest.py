@@ -16,5 +16,6 @@ def _device():
 
     torch.npu.set_device(0)
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # the tensors are tiny, and a busy host stalls a thread pool
     with torch.inference_mode():
         yield
