@@ -1,0 +1,168 @@
+"""Each CUDA kernel beside the reference: under TRITON_INTERPRET=1 on the CPU, or else on a GPU."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.cuda_interpreted.inputs import layout_of, paged
+from vllm_npu_spec.devices.cuda.kernels import CudaKernels
+from vllm_npu_spec.devices.graph import GraphParams, Workspace
+from vllm_npu_spec.devices.kernels import Kernels
+from vllm_npu_spec.devices.span import KVCache
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda"
+# The interpreter's `tl.dot` takes bfloat16 for integers.
+DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat16])
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+REFERENCE, CUDA = Kernels(), CudaKernels(processors=1)
+
+pytestmark = pytest.mark.filterwarnings("ignore:divide by zero encountered in log")
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def randn(*shape, dtype):
+    """A slice of a wider tensor, as a part of a fused projection is."""
+    return torch.randn(*shape[:-1], shape[-1] + 8).to(DEVICE, dtype)[..., 8:]
+
+
+def assert_close(actual, expected, dtype):
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+PAGED = {
+    "decode": dict(lens=[1, 1], kv_lens=[70, 1]),
+    "verify": dict(lens=[4, 4], kv_lens=[131, 4]),
+    "mixed": dict(lens=[1, 45, 4, 23], kv_lens=[9, 70, 33, 23], heads=3, kv_heads=1),
+    "odd_head": dict(lens=[3], kv_lens=[40], widths=(24, 24), page=32),
+    "narrow_values": dict(lens=[2], kv_lens=[20], widths=(32, 16)),
+    "window": dict(lens=[4, 2], kv_lens=[150, 5], window=70),
+    "window_prefill": dict(lens=[40], kv_lens=[75], window=3, kv_heads=1),
+    "padding": dict(lens=[2, 2], kv_lens=[0, 18]),
+    "non_causal": dict(lens=[4, 4, 4], kv_lens=[70, 0, 2], causal=False),
+    "mla": dict(lens=[4, 1], kv_lens=[90, 7], kv_heads=1, widths=(48, 8), mla=True),
+    "mla_non_causal": dict(
+        lens=[2, 2], kv_lens=[0, 66], kv_heads=1, widths=(32, 16), mla=True, causal=False
+    ),
+}
+
+
+def paged_call(
+    dtype, lens, kv_lens, heads=4, kv_heads=2, widths=(16, 16), mla=False, window=None, **more
+):
+    span, cache = paged(lens, kv_lens, kv_heads, widths, dtype, DEVICE, **more)
+    query = randn(heads, sum(lens), widths[0], dtype=dtype).transpose(0, 1)
+    rope = randn(sum(lens), heads, widths[1], dtype=dtype) if mla else None
+    return span, (query, cache, 0.3), dict(query_rope=rope, window=window)
+
+
+@pytest.mark.parametrize("processors", [1, 8], ids=["whole", "split"])
+@pytest.mark.parametrize("case", PAGED)
+def test_paged_attention(case, processors, dtype):
+    span, args, options = paged_call(dtype, **PAGED[case])
+    expected = REFERENCE.plan_attention(span)(*args, **options)
+    attend = CudaKernels(processors).plan_attention(span)
+    assert_close(attend(*args, **options, with_lse=True), expected, dtype)
+    if dtype != torch.float32:  # Without the log-sum-exp, vLLM's kernel may take over.
+        assert_close(attend(*args, **options)[0], expected[0], dtype)
+
+
+@pytest.mark.parametrize("with_lse", [False, True])
+def test_a_small_verification_splits_into_the_workspace(with_lse):
+    span, args, _ = paged_call(torch.float16, [4], [100], heads=2, kv_heads=1)
+    params = GraphParams(Workspace())
+    attend = CudaKernels(2).plan_attention(replace(span, params=params))
+    attend(*args, with_lse=with_lse)
+    assert params.workspace.nbytes == sum(scratch.nbytes for scratch in params.tasks) > 0
+    assert all(scratch.any() for scratch in params.tasks)
+
+    for scratch in params.tasks:
+        scratch.fill_(torch.nan)
+    span.kv_lens.fill_(5)  # The plan holds no lengths, and needs no clean scratch.
+    expected = REFERENCE.plan_attention(span)(*args)[0]
+    assert_close(attend(*args, with_lse=with_lse)[0], expected, torch.float16)
+
+
+@pytest.mark.parametrize("processors", [1, 16], ids=["whole", "split"])
+def test_attention_without_a_cache(processors, dtype):
+    kernels, layout = CudaKernels(processors), layout_of([3, 70, 1], DEVICE)
+    query, key = randn(74, 2, 24, dtype=dtype), randn(74, 1, 24, dtype=dtype)
+    value = randn(74, 1, 16, dtype=dtype)
+    args = query, key, value, layout, 0.2
+    assert_close(kernels.causal_attention(*args), REFERENCE.causal_attention(*args), dtype)
+    args = query[:35], key, value, 0.2
+    assert_close(kernels.full_attention(*args), REFERENCE.full_attention(*args), dtype)
+
+
+@pytest.mark.parametrize(("heads", "widths"), [(3, (24, 24)), (1, (1040, 8))])
+def test_write_kv(heads, widths, dtype):
+    expected = KVCache(*(randn(3, 16, heads, w, dtype=dtype).contiguous() for w in widths))
+    actual = KVCache(*(pages.clone() for pages in expected))
+    key, value = (randn(4, heads, width, dtype=dtype) for width in widths)
+    slots = torch.tensor([17, -1, 0, 47], dtype=torch.int32, device=DEVICE)
+    REFERENCE.write_kv(key, value, expected, slots)
+    CUDA.write_kv(key, value, actual, slots)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(3, 72), (2, 3, 16), (40,)], ids=str)
+def test_norms(shape, dtype):
+    x, residual = randn(*shape, dtype=dtype), randn(*shape, dtype=dtype).contiguous()
+    weight, before = randn(shape[-1], dtype=dtype), (x.clone(), residual.clone())
+    assert_close(CUDA.rms_norm(x, weight, 0.1), REFERENCE.rms_norm(x, weight, 0.1), dtype)
+    args = x, residual, weight, 0.1
+    assert_close(CUDA.add_rms_norm(*args), REFERENCE.add_rms_norm(*args), dtype)
+    torch.testing.assert_close((x, residual), before, atol=0, rtol=0)
+
+
+def test_swiglu(dtype):
+    x = randn(3, 2 * 1100, dtype=dtype)
+    assert_close(CUDA.swiglu(x), REFERENCE.swiglu(x), dtype)
+
+
+@pytest.mark.parametrize("neox", [True, False])
+@pytest.mark.parametrize(("heads", "head", "rotary"), [(3, 24, 12), (40, 64, 64)])
+def test_rope(heads, head, rotary, neox, dtype):
+    qkv = randn(3, (heads + 2) * head, dtype=dtype)
+    query, key, value = qkv.split([heads * head, head, head], -1)
+    table, untouched = randn(9, rotary, dtype=dtype).sin(), value.clone()
+    args = torch.tensor([8, 0, 3], device=DEVICE), query, key, table, head, neox
+    expected = REFERENCE.rope(*args)
+    assert_close(CUDA.rope(*args), expected, dtype)
+    assert torch.equal(value, untouched)
+
+
+@pytest.mark.parametrize(("first", "local"), [(0, 6), (2, 2)])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_experts(tokens, first, local, dtype):
+    gate_up, down = randn(local, 48, 72, dtype=dtype) / 8, randn(local, 72, 24, dtype=dtype) / 5
+    scores = torch.rand(tokens, 6, device=DEVICE)
+    scores[:, 2] += 0.7  # One expert fills several tiles.
+    weights, ids = scores.topk(2)
+    packed, args = (gate_up, down, first, 6), (randn(tokens, 72, dtype=dtype), weights, ids.int())
+    assert_close(CUDA.pack_experts(*packed)(*args), REFERENCE.pack_experts(*packed)(*args), dtype)
+
+
+@pytest.mark.parametrize("vocab", [50, 8300])
+def test_top_k_top_p(vocab):
+    torch.manual_seed(0)
+    rows = [(vocab, 1.0), (1, 1.0), (7, 1.0), (vocab, 0.8), (20, 0.6), (vocab, 1e-9), (40, 1.0)]
+    k, p = (torch.tensor(column, device=DEVICE) for column in zip(*rows, strict=True))
+    logits = 3 * torch.randn(len(rows), vocab, device=DEVICE)
+    logits[4] -= 50
+    logits[6, 5:] = -torch.inf  # A grammar leaves fewer than k.
+    expected = REFERENCE.top_k_top_p(logits.clone(), k.int(), p)
+    assert torch.equal(CUDA.top_k_top_p(logits, k.int(), p), expected)
+
+
+def test_top_k_top_p_keeps_ties():
+    logits = torch.tensor([[0.0, -1.0, 1.0, -0.0]] * 2, device=DEVICE)
+    k, p = torch.tensor([2, 4], device=DEVICE).int(), torch.tensor([1.0, 0.6], device=DEVICE)
+    assert CUDA.top_k_top_p(logits, k, p).tolist() == [[0.0, -torch.inf, 1.0, 0.0]] * 2

@@ -1,0 +1,46 @@
+"""What the CUDA device does before it has a GPU."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from vllm_npu_spec.devices.cuda.device import CudaDevice
+
+LOAD = """
+import sys, torch
+from vllm_npu_spec.devices.cuda.device import CudaDevice
+torch.version.cuda = "13.0"
+CudaDevice().load()
+print(torch.cuda.is_initialized(), "vllm_npu_spec.devices.cuda.kernels" in sys.modules)
+"""
+
+
+@pytest.fixture(autouse=True)
+def cuda_build(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+
+
+def test_load_neither_initialises_cuda_nor_imports_the_kernels():
+    output = subprocess.check_output([sys.executable, "-c", LOAD], text=True)
+    assert output.splitlines()[-1] == "False False"
+
+
+def test_a_cpu_build_of_torch_is_named(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with pytest.raises(RuntimeError, match=r"built without CUDA\. Install a CUDA build"):
+        CudaDevice().load()
+
+
+def test_missing_triton_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(RuntimeError, match="needs Triton, which is not installed"):
+        CudaDevice().load()
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_too_few_gpus_are_named(count, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    with pytest.raises(RuntimeError, match=f"GPU {count}, but {count} are visible.*CUDA_VISIBLE"):
+        CudaDevice().open(count)
