@@ -2,7 +2,8 @@
 
 Host tensors count too, since the rig cannot tell them apart. Nothing is cached or fragmented, so
 reserved equals allocated, and no allocation fails. The peak is a lower bound: the most that a
-query has seen, or what is alive now plus the largest result of one kernel.
+query has seen, or what is alive now plus the largest result of one kernel. Tensors are found
+through the garbage collector, so a query is slow and misses what `gc.freeze` has set aside.
 """
 
 import gc
