@@ -108,8 +108,8 @@ class Tape(TorchDispatchMode):
         strict.refuse_float64(op, [args, kwargs])
         if op.namespace == "aten":
             strict.check(op, args, kwargs)
-        if torch.Tag.inplace_view in op.tags:
-            return op(*args, **kwargs)
+        if torch.Tag.inplace_view in op.tags or op._opname.endswith("_get_max_workspace"):
+            return op(*args, **kwargs)  # the host's work alone
         written = written_by(op, args, kwargs)
         self.written.update(map(storage_id, written))
         # The KV write holds back by itself in a capture, which spares a copy of the cache.
