@@ -81,6 +81,16 @@ class Accelerator(Device):
 
         return wait
 
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        start, end = (self.api.Event(enable_timing=True) for _ in range(2))
+        start.record()
+
+        def stop() -> Callable[[], float]:
+            end.record()
+            return lambda: start.elapsed_time(end) / 1000
+
+        return stop
+
     @property
     def graph_pool(self) -> Any:
         """All graphs share one memory pool, since only one runs at a time."""

@@ -41,7 +41,7 @@ class ModelShape:
 class Device(ABC):
     name: str
     binding: Binding
-    dtypes: tuple[torch.dtype, ...]  # the first is the default when the model's own is not listed
+    dtypes: tuple[torch.dtype, ...]
     visible_devices_variable = "VLLM_NPU_SPEC_VISIBLE_DEVICES"
     ray_resource = ""
     block_size: int  # tokens a page, unless the user picks another of `block_sizes`
@@ -53,6 +53,11 @@ class Device(ABC):
     # Set by `open`.
     torch_device: torch.device
     kernels: Kernels
+
+    @property
+    def auto_dtypes(self) -> tuple[torch.dtype, ...]:
+        """What `--dtype auto` may pick: the model's own if it is listed, else the first."""
+        return self.dtypes
 
     def load(self) -> None:  # noqa: B027
         """Import the device's software stack, or say what is wrong with it. Opens no hardware."""
@@ -104,6 +109,10 @@ class Device(ABC):
     @abstractmethod
     def copy_out(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
         """Queue copies to the host. Only the returned function waits for them."""
+
+    @abstractmethod
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        """Time queued work. Call the result to stop, and its result, later, for the seconds."""
 
     @abstractmethod
     def new_graph(self, params: RoleParams) -> Graph: ...

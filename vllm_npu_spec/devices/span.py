@@ -29,14 +29,17 @@ class Layout:
     lens: Tensor  # [B] int64
     owner: Tensor  # [T] int64: the token's request
     offset: Tensor  # [T] int64: the token's place within its request
+    dp_tokens: int = 0  # the most that any data-parallel rank has in this pass, if they differ
 
     @classmethod
-    def of(cls, lens: list[int], upload: Callable[[np.ndarray], Tensor]) -> "Layout":
+    def of(
+        cls, lens: list[int], upload: Callable[[np.ndarray], Tensor], dp_tokens: int = 0
+    ) -> "Layout":
         starts = np.cumsum([0, *lens])
         owner = np.repeat(np.arange(len(lens)), lens)
         offset = np.arange(starts[-1]) - starts[owner]
-        arrays = starts.astype(np.int32), np.array(lens), owner, offset
-        return cls(tuple(lens), *map(upload, arrays))
+        per_request = upload(starts.astype(np.int32)), upload(np.array(lens))
+        return cls(tuple(lens), *per_request, upload(owner), upload(offset), dp_tokens)
 
     @property
     def num_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import platform
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,6 +24,11 @@ class CpuDevice(Device):
     block_size = 32
     block_sizes = (8, 16, 32, 64, 128, 256)
     max_graph_requests = 8
+
+    @property
+    def auto_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Most CPUs emulate half precision, at several times the cost of float32."""
+        return (torch.float32,)
 
     def open(self, index: int) -> None:
         from vllm_npu_spec.devices.cpu.kernels import CpuKernels
@@ -55,6 +61,15 @@ class CpuDevice(Device):
     def copy_out(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
         copies = [tensor.numpy().copy() for tensor in tensors]
         return lambda: copies
+
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        start = time.perf_counter()
+
+        def stop() -> Callable[[], float]:
+            seconds = time.perf_counter() - start
+            return lambda: seconds
+
+        return stop
 
     def new_graph(self, params: RoleParams) -> Graph:
         return CpuGraph(params)

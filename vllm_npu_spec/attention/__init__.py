@@ -1,0 +1,1 @@
+"""Attention for vLLM models: the backends, their metadata and context parallelism."""

@@ -1,0 +1,78 @@
+"""The backend behind vLLM's `Attention` layer: multi-head and grouped-query attention."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
+
+from vllm_npu_spec.attention.context_parallel import merge_pair
+from vllm_npu_spec.attention.metadata import Metadata
+from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.devices.span import KVCache
+
+
+class GqaBackend(AttentionBackend):
+    forward_includes_kv_cache_update = True
+    max_decode_query = sys.maxsize  # One paged call serves decodes and prefills alike.
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type["GqaImpl"]:
+        return GqaImpl
+
+    @staticmethod
+    def get_builder_cls() -> None:
+        """The step derives its own `Metadata`."""
+
+
+class GqaImpl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        **extras: Any,
+    ) -> None:
+        unusual = {
+            "alibi_slopes": alibi_slopes,
+            "logits_soft_cap": logits_soft_cap,
+            "kv_sharing": kv_sharing_target_layer_name,
+            "bidirectional attention": None if attn_type == AttentionType.DECODER else True,
+            **extras,
+        }
+        if used := [name for name, value in unusual.items() if value is not None]:
+            raise ValueError(f"vllm-npu-spec has no attention with {used[0]}. Use another model.")
+        self.scale, self.window = scale, sliding_window
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: KVCache,
+        attn_metadata: Metadata,
+        output: Tensor,
+        **unused_scales: Any,
+    ) -> Tensor:
+        kernels, meta = get_device().kernels, attn_metadata
+        assert meta.paged is not None
+        kernels.write_kv(key, value, kv_cache, meta.slots)
+        if meta.keyless is None:
+            return output.copy_(meta.paged(query, kv_cache, self.scale, window=self.window)[0])
+        result = meta.shard.attend(meta.paged, meta.keyless, query, None, kv_cache, self.scale)
+        if meta.history_only:
+            new = kernels.causal_attention(query, key, value, meta.span.layout, self.scale)
+            result = merge_pair(result, new)
+        return output.copy_(result[0])

@@ -1,0 +1,1 @@
+"""What the plugin makes of vLLM's configuration, and what it refuses."""

@@ -1,0 +1,83 @@
+"""Engine features that the plugin lacks. vLLM would accept them, and they would do nothing."""
+
+from importlib import metadata
+
+from vllm.config import VllmConfig
+
+from vllm_npu_spec.devices.interface import Device
+
+VLLM_VERSION = "0.35.0"
+
+
+def check_vllm_version() -> None:
+    version = metadata.version("vllm")
+    if version.split("+")[0] != VLLM_VERSION:
+        raise RuntimeError(
+            f"vLLM {version} is installed, but vllm-npu-spec is written for {VLLM_VERSION}. "
+            f"Install vllm=={VLLM_VERSION}."
+        )
+
+
+def check_features(config: VllmConfig, device: Device) -> None:
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    offload = config.offload_config
+    kv_dtypes = ("auto", str(model.dtype).removeprefix("torch."))
+    # What is asked for, the flag that asks for it, and whether it is set.
+    features = [
+        ("LoRA", "--enable-lora", config.lora_config),
+        ("KV connectors", "--kv-transfer-config", config.kv_transfer_config),
+        ("KV offloading", "--kv-offloading-size", cache.kv_offloading_size),
+        ("encoder cache connectors", "--ec-transfer-config", config.ec_transfer_config),
+        ("weight transfer", "--weight-transfer-config", config.weight_transfer_config),
+        ("watermarking", "--watermark-config", config.watermark_config),
+        ("diffusion", "--diffusion-config", config.diffusion_config),
+        ("auxiliary outputs", "--aux-output-config", config.aux_output_config.enabled),
+        ("weight offloading", "--cpu-offload-gb", offload.uva.cpu_offload_gb),
+        ("weight offloading", "--offload-group-size", offload.prefetch.offload_group_size),
+        (
+            f"a KV cache of dtype {cache.cache_dtype}",
+            "--kv-cache-dtype",
+            cache.cache_dtype not in kv_dtypes,
+        ),
+        ("pipeline parallelism", "--pipeline-parallel-size", parallel.pipeline_parallel_size > 1),
+        (
+            "prefill context parallelism",
+            "--prefill-context-parallel-size",
+            parallel.prefill_context_parallel_size > 1,
+        ),
+        (
+            "a KV interleave other than 1",
+            "--cp-kv-cache-interleave-size",
+            (parallel.cp_kv_cache_interleave_size or 1) > 1,
+        ),
+        ("replicated queries", "--dcp-q-replicate", parallel.dcp_q_replicate),
+        ("expert load balancing", "--enable-eplb", parallel.enable_eplb),
+        ("elastic expert parallelism", "--enable-elastic-ep", parallel.enable_elastic_ep),
+        (
+            "this expert placement",
+            "--expert-placement-strategy",
+            parallel.expert_placement_strategy != "linear",
+        ),
+        (
+            f"the all-to-all backend {parallel.all2all_backend}",
+            "--all2all-backend",
+            parallel.all2all_backend != "allgather_reducescatter",
+        ),
+        ("micro-batching", "--enable-dbo", parallel.use_ubatching),
+        ("transformers' model code", "--model-impl", model.model_impl not in ("auto", "vllm")),
+        ("prompt embeddings", "--enable-prompt-embeds", model.enable_prompt_embeds),
+        ("custom logits processors", "--logits-processors", model.logits_processors),
+        ("masked token ids", "--masked-token-ids", model.masked_token_ids),
+        ("sampling masks", "--return-sampling-mask", model.return_sampling_mask),
+        ("float64 noise", "--use-fp64-gumbel", model.use_fp64_gumbel),
+        ("trace replay", "--enable-trace-replay", model.enable_trace_replay),
+        ("sleep mode", "--enable-sleep-mode", model.enable_sleep_mode),
+    ]
+    for feature, flag, is_set in features:
+        if is_set:
+            raise ValueError(f"vllm-npu-spec does not support {feature}. Start without {flag}.")
+    if cache.block_size not in device.block_sizes:
+        raise ValueError(
+            f"The {device.name} device has no block size {cache.block_size}. Drop --block-size, "
+            f"or set it to one of {list(device.block_sizes)}."
+        )

@@ -1,0 +1,58 @@
+"""Graph mode and capture sizes. As in vLLM, a size counts tokens."""
+
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+
+from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.log import logger
+
+DEFAULT_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+
+def settle_graphs(config: VllmConfig, device: Device) -> None:
+    """Runs before vLLM fills in its own defaults, and again on a config that it has settled."""
+    compilation = config.compilation_config
+    if compilation.mode not in (None, CompilationMode.NONE):
+        logger.info("vllm-npu-spec captures whole steps and does not use torch.compile.")
+    compilation.mode = CompilationMode.NONE
+
+    mode = compilation.cudagraph_mode
+    if config.model_config.enforce_eager or mode is CUDAGraphMode.NONE:
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+        return
+    if mode not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
+        logger.info("cudagraph_mode %s becomes FULL_DECODE_ONLY: prefills run eagerly.", mode.name)
+    compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    if config.speculative_config and config.speculative_config.enforce_eager:
+        logger.warning_once(
+            "enforce_eager in the speculative config forfeits the single replay: only the target "
+            "is captured, and every draft pass is launched from Python."
+        )
+
+    width, limits = config.num_speculative_tokens + 1, config.scheduler_config
+    most = max(1, min(limits.max_num_seqs, limits.max_num_batched_tokens // width))
+    sizes = {min(size, most) * width for size in _requested_batch_sizes(config, device, width)}
+    compilation.cudagraph_capture_sizes = sorted(sizes)
+    compilation.max_cudagraph_capture_size = max(sizes)
+
+
+def _requested_batch_sizes(config: VllmConfig, device: Device, width: int) -> list[int]:
+    compilation = config.compilation_config
+    if sizes := compilation.cudagraph_capture_sizes:
+        if min(sizes) < 1:
+            raise ValueError(f"cudagraph_capture_sizes must be positive, not {sizes}.")
+        return [-(-tokens // width) for tokens in sizes]
+    if compilation.decode_cudagraph_capture_request_sizes:
+        return compilation.decode_cudagraph_capture_request_sizes
+    tokens = (
+        compilation.max_decode_cudagraph_capture_tokens or compilation.max_cudagraph_capture_size
+    )
+    largest = compilation.max_decode_cudagraph_capture_requests or -(-(tokens or 0) // width)
+    largest = largest or device.max_graph_requests
+    return [*(size for size in DEFAULT_BATCH_SIZES if size < largest), largest]
+
+
+def captured_batch_sizes(config: VllmConfig) -> list[int]:
+    compilation, width = config.compilation_config, config.num_speculative_tokens + 1
+    if compilation.cudagraph_mode is CUDAGraphMode.NONE:
+        return []
+    return sorted({-(-tokens // width) for tokens in compilation.cudagraph_capture_sizes})

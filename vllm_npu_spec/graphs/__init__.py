@@ -1,0 +1,1 @@
+"""Which graphs exist, and which one a step replays."""

@@ -1,0 +1,36 @@
+"""Collectives. vLLM's base class has all but those that carry tokens to other ranks' experts."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.distributed import get_dp_group, get_ep_group, get_tp_group
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.forward_context import get_forward_context
+
+
+class Communicator(DeviceCommunicatorBase):
+    """All-gather and reduce-scatter have static shapes, so unlike all-to-all they can be captured."""
+
+    def dispatch_router_logits(
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        is_sequence_parallel: bool = False,
+        extra_tensors: Any = None,
+    ) -> tuple[Tensor, Tensor]:
+        most = get_forward_context().attn_metadata.span.layout.dp_tokens
+        if is_sequence_parallel:
+            most = -(-most // get_tp_group().world_size)
+        self._own_tokens = len(hidden_states)
+        group = get_ep_group() if is_sequence_parallel else get_dp_group()
+
+        def gather(x: Tensor) -> Tensor:
+            padded = F.pad(x, (0, 0, 0, most - len(x))) if most > len(x) else x.contiguous()
+            return group.all_gather(padded, 0)
+
+        return gather(hidden_states), gather(router_logits)
+
+    def combine(self, hidden_states: Tensor, is_sequence_parallel: bool = False) -> Tensor:
+        group = get_ep_group() if is_sequence_parallel else get_dp_group()
+        return group.reduce_scatter(hidden_states, 0)[: self._own_tokens]

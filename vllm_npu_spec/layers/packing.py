@@ -1,0 +1,52 @@
+"""Hand the loaded float weights to the device's matmul."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from vllm.config import ModelConfig
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+)
+
+from vllm_npu_spec.attention.mla import LatentAttention
+from vllm_npu_spec.devices.kernels import Kernels, Linear
+from vllm_npu_spec.layers.elementwise import DeviceRope
+
+
+class PackedMethod(UnquantizedEmbeddingMethod):
+    """Also looks up embeddings, for a model whose output layer is its embedding layer."""
+
+    def __init__(self, linear: Linear) -> None:
+        self.linear = linear
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.linear(x, bias)
+
+
+def float_weight(layer: nn.Module) -> Tensor:
+    dequantize = getattr(layer.quant_method, "dequantize", None)
+    return layer.weight.data if dequantize is None else dequantize(layer)
+
+
+def pack_weights(kernels: Kernels, models: Sequence[nn.Module], config: ModelConfig) -> None:
+    """Once all are loaded: to share a layer, the draft compares its weight with the target's."""
+    layers = [item for model in models for item in model.named_modules(remove_duplicate=False)]
+    for _, layer in layers:
+        if isinstance(layer, LatentAttention):
+            layer.absorb(float_weight(layer.parts.kv_b_proj))
+        elif isinstance(layer, DeviceRope):
+            layer.cos_sin_cache = layer.cos_sin_cache.to(config.dtype)
+    for name, layer in layers:
+        method = type(getattr(layer, "quant_method", None))
+        if method not in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
+            continue
+        # For a head of another dtype, vLLM reads the weight itself.
+        is_head = name.endswith("head") and config.head_dtype == config.dtype
+        if is_head or isinstance(layer, LinearBase):
+            layer.quant_method = PackedMethod(kernels.pack_linear(layer.weight.data))
+            if isinstance(layer, LinearBase | ParallelLMHead):
+                released = torch.empty(0, dtype=layer.weight.dtype)
+                layer.weight = nn.Parameter(released, requires_grad=False)

@@ -1,0 +1,114 @@
+"""What vLLM asks of a platform. vLLM imports this file early, so the rest is imported late."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.devices.selection import check_requested
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_device = get_device()
+
+
+class NpuSpecPlatform(Platform):
+    _enum = PlatformEnum.OOT  # on CUDA too: as a CUDA platform, layers would need compiled ops
+    device_name = device_type = _device.binding.device_type
+    dispatch_key = _device.binding.dispatch_key
+    dist_backend = _device.binding.dist_backend
+    device_control_env_var = _device.visible_devices_variable
+    ray_device_key = _device.ray_resource
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return list(_device.auto_dtypes)
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        if parser is not None:  # The command line is being built; `--help` needs none of this.
+            return
+        from vllm_npu_spec import layers
+        from vllm_npu_spec.config.features import check_vllm_version
+
+        check_requested()
+        check_vllm_version()
+        _device.load()
+        # Neither a device's runtime nor OpenMP survives a fork.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        layers.register()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_npu_spec.config.graphs import settle_graphs
+        from vllm_npu_spec.config.speculation import settle_overlap
+
+        if vllm_config.model_config is None:
+            return
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = _device.block_size
+        settle_overlap(vllm_config, _device)
+        settle_graphs(vllm_config, _device)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_npu_spec.config.features import check_features
+        from vllm_npu_spec.config.models import check_models
+        from vllm_npu_spec.config.settings import check_settings
+        from vllm_npu_spec.config.speculation import check_speculation
+
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_npu_spec.worker.Worker"
+        if vllm_config.model_config is None:
+            return
+        check_settings(vllm_config)
+        check_features(vllm_config, _device)
+        check_speculation(vllm_config)
+        check_models(vllm_config, _device)
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm_npu_spec.config.requests import check_request
+
+        check_request(params)
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """The device has set it already."""
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The plugin uses none of vLLM's compiled operators."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return "vllm_npu_spec.attention.gqa.GqaBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_npu_spec.layers.communicator.Communicator"
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        """To vLLM's own code, which would open the device in the front end to pin memory."""
+        return False
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return _device.name
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        _device.open(device.index or 0)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """The sampler's randomness is a hash, with no generator to seed."""

@@ -1,0 +1,1 @@
+"""From a scheduler output to tokens: requests, the step, its launch and its outputs."""

@@ -1,0 +1,39 @@
+"""What ranks must agree on before a step, so that their collectives match."""
+
+from typing import NamedTuple
+
+import torch
+from vllm.distributed import get_dp_group, get_tp_group
+
+
+class Demand(NamedTuple):
+    """What a rank has to run. An idle rank asks for nothing, and so never limits the others."""
+
+    k: int = 0
+    decodes: int = 0
+    prefills: int = 0
+    prefill_tokens: int = 0
+
+    def padded(self, k: int) -> tuple[int, int]:
+        """Tokens and requests when every decode verifies k drafts; an idle rank runs one."""
+        decodes = self.decodes if self.decodes or self.prefills else 1
+        return decodes * (k + 1) + self.prefill_tokens, decodes + self.prefills
+
+
+def gather_demands(own: Demand) -> list[Demand]:
+    """From all data-parallel ranks, over the host's network: the device is not involved."""
+    group = get_dp_group()
+    table = torch.zeros(group.world_size, len(own), dtype=torch.int64)
+    table[group.rank_in_group] = torch.tensor(own)
+    torch.distributed.all_reduce(table, group=group.cpu_group)
+    return [Demand(*row) for row in table.tolist()]
+
+
+def from_first_rank(value: int) -> int:
+    """Only the first tensor-parallel rank reads results, so it decides for the others."""
+    group = get_tp_group()
+    if group.world_size == 1:
+        return value
+    box = torch.tensor([value])
+    torch.distributed.broadcast(box, group.first_rank, group=group.cpu_group)
+    return int(box)

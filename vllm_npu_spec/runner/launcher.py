@@ -1,0 +1,86 @@
+"""Run a step, as a graph replay where one fits and eagerly otherwise."""
+
+import time
+from functools import partial
+
+from tqdm import tqdm
+from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import is_global_first_rank
+
+from vllm_npu_spec.config.graphs import captured_batch_sizes
+from vllm_npu_spec.config.speculation import draft_counts, overlap_slack
+from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.graphs.captured import CapturedGraphs, GraphKey
+from vllm_npu_spec.log import logger
+from vllm_npu_spec.runner.step import Outcome, Step
+from vllm_npu_spec.sampling.sampler import Variant
+from vllm_npu_spec.state.batch import Batch
+
+
+class Launcher:
+    def __init__(self, device: Device, config: VllmConfig, step: Step) -> None:
+        self.device, self.config, self.step = device, config, step
+        self.graphs: CapturedGraphs[Outcome] = CapturedGraphs(device)
+        self.slack = overlap_slack(config)
+        spec = config.speculative_config
+        self.eager_drafter = bool(spec and spec.enforce_eager)
+        self._decode_batches: dict[tuple[int, int], Batch] = {}
+
+    def decode_batch(self, size: int, k: int) -> Batch:
+        """Always the same object: a graph reads its tensors."""
+        if (size, k) not in self._decode_batches:
+            self._decode_batches[size, k] = Batch.build(self.device, k, size, [], self.slack)
+        return self._decode_batches[size, k]
+
+    def run(self, batch: Batch, variant: Variant, replay: bool) -> Outcome:
+        if not replay:
+            return self.step(batch, variant, {})
+        outcome = self.graphs.replay(GraphKey(batch.size, batch.k, variant))
+        if self.eager_drafter:
+            self.step.draft(batch, outcome, {})
+        return outcome
+
+    def rehearse(self, batch: Batch, variant: Variant) -> Outcome:
+        """Run eagerly on the padding row, which touches no block."""
+        batch.fill(self.device, [], self.step.rows.padding)
+        return self.step(batch, variant, {})
+
+    def graph_keys(self) -> list[GraphKey]:
+        """Largest first, so that the others fit in the memory that it leaves."""
+        sizes, counts = captured_batch_sizes(self.config), draft_counts(self.config)
+        keys = [GraphKey(n, k, variant) for n in sizes for k in counts for variant in Variant]
+        return sorted(keys, reverse=True)
+
+    def capture(self, key: GraphKey) -> None:
+        batch = self.decode_batch(key.size, key.k)
+        batch.fill(self.device, [], self.step.rows.padding)
+        work = self.step.verify if self.eager_drafter else self.step
+        try:
+            self.graphs.capture(key, partial(work, batch, key.variant))
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"Capturing the graph for {key.size} requests failed, after {len(self.graphs)} "
+                f"others: {error}\nIf the device ran out of memory, streams or events, lower "
+                "--max-cudagraph-capture-size or --gpu-memory-utilization. --enforce-eager "
+                "turns graphs off."
+            ) from error
+
+    def capture_all(self) -> None:
+        keys = self.graph_keys()
+        if not keys:
+            return
+        self.rehearse(self.decode_batch(1, keys[0].k), Variant.FULL)
+        started, used = time.perf_counter(), self.device.used_bytes()
+        quiet = not (is_global_first_rank() and self.config.load_config.use_tqdm_on_load)
+        for key in tqdm(keys, desc="Capturing decode graphs", disable=quiet):
+            self.capture(key)
+        logger.info(
+            "Captured %d graphs for batches of %s requests in %.1f s; they take %.0f MiB.",
+            len(keys),
+            self.graphs.sizes,
+            time.perf_counter() - started,
+            max(0, self.device.used_bytes() - used) / 2**20,
+        )
+
+    def drop_graphs(self) -> None:
+        self.graphs = CapturedGraphs(self.device)

@@ -1,0 +1,47 @@
+"""Load the models, and assemble the step around them."""
+
+from safetensors import SafetensorError
+from vllm.config import VllmConfig
+from vllm.model_executor.model_loader import get_model
+
+from vllm_npu_spec.attention.cache import PagedCache
+from vllm_npu_spec.attention.forward import Forward
+from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.layers.packing import pack_weights
+from vllm_npu_spec.runner.step import Step
+from vllm_npu_spec.sampling.sampler import Sampler
+from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance
+from vllm_npu_spec.spec_decode.methods import PROPOSERS
+from vllm_npu_spec.state.rows import Rows
+
+
+def load(device: Device, config: VllmConfig) -> tuple[Step, PagedCache]:
+    spec, block_size = config.speculative_config, config.cache_config.block_size
+    rows = Rows(
+        device,
+        max_requests=config.scheduler_config.max_num_seqs,
+        max_len=config.model_config.max_model_len,
+        max_drafts=config.num_speculative_tokens,
+        block_tokens=block_size * config.parallel_config.decode_context_parallel_size,
+    )
+    loading = config.model_config.model
+    try:
+        target = get_model(vllm_config=config)
+        loading = spec and spec.model
+        proposer = PROPOSERS[spec.method](config, target, rows) if spec else None
+    except SafetensorError as error:
+        raise ValueError(
+            f"A weight file of {loading} is truncated or damaged ({error}). Download it again."
+        ) from error
+    models = [target, proposer.model] if proposer and proposer.model else [target]
+    pack_weights(device.kernels, models, config.model_config)
+
+    synthetic = spec and spec.rejection_sample_method == "synthetic"
+    step = Step(
+        rows=rows,
+        target=Forward(target, "target", config, rows),
+        sampler=Sampler(device, config, rows.padding + 1),
+        proposer=proposer,
+        synthetic=SyntheticAcceptance(device, spec) if synthetic else None,
+    )
+    return step, PagedCache(device, models, block_size, config.model_config.dtype)

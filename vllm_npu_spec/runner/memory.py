@@ -1,0 +1,55 @@
+"""How much memory is left for the KV cache, once the largest step and the graphs have theirs."""
+
+from vllm_npu_spec.attention.cache import PagedCache
+from vllm_npu_spec.graphs.captured import CapturedGraphs
+from vllm_npu_spec.runner.launcher import Launcher
+from vllm_npu_spec.runner.prompt_logprobs import ROWS_AT_A_TIME
+from vllm_npu_spec.sampling.sampler import Variant
+from vllm_npu_spec.state.batch import Batch
+
+MIB = 1 << 20
+
+
+def kv_cache_bytes(launcher: Launcher, cache: PagedCache) -> int:
+    config, device = launcher.config, launcher.device
+    if asked := config.cache_config.kv_cache_memory_bytes:
+        return asked
+    max_requests, max_len = config.scheduler_config.max_num_seqs, config.model_config.max_model_len
+    block_tokens = cache.block_size * config.parallel_config.decode_context_parallel_size
+    blocks = max_len // block_tokens + 2
+    need = range(cache.nbytes(blocks + 1), cache.nbytes(blocks * max_requests + 1))
+    share = config.cache_config.device_memory_utilization
+    free = device.kv_cache_bytes(lambda: _rehearse(launcher, cache), share, need)
+    free -= cache.nbytes(0, device.spare_blocks(max_requests))
+    if free < cache.nbytes(2) and config.cache_config.num_gpu_blocks_override is None:
+        raise ValueError(
+            f"No memory is left for the KV cache: the engine is {(need.start - free) // MIB} MiB "
+            "short of one request of full length. Raise --gpu-memory-utilization or "
+            "--tensor-parallel-size, or lower --max-num-seqs, --max-num-batched-tokens or "
+            "--max-cudagraph-capture-size."
+        )
+    return max(free, 0)
+
+
+def _rehearse(launcher: Launcher, cache: PagedCache) -> CapturedGraphs:
+    """Run the largest prefill and the largest decode, then capture every graph on trial."""
+    config, device = launcher.config, launcher.device
+    k, limits = config.num_speculative_tokens, config.scheduler_config
+    tokens, longest = limits.max_num_batched_tokens, config.model_config.max_model_len - 1
+    chunks = [min(longest, tokens - first) for first in range(0, tokens, longest)]
+    chunks = sorted(chunks[: limits.max_num_seqs])
+    # Padding reads only block 0, but Ascend counts blocks against the lengths.
+    cache.allocate(1, tokens // cache.block_size + device.spare_blocks(limits.max_num_seqs) + 1)
+
+    hidden = launcher.rehearse(Batch.build(device, k, 0, chunks, 0), Variant.FULL).verified.hidden
+    logits = launcher.step.target.model.compute_logits(hidden[:ROWS_AT_A_TIME])
+    launcher.step.sampler.logprobs.of_prompt(logits, logits.argmax(-1), asked=1)
+    del hidden, logits
+    launcher.rehearse(launcher.decode_batch(limits.max_num_seqs, k), Variant.FULL)
+    for key in launcher.graph_keys():
+        launcher.capture(key)
+
+    graphs = launcher.graphs
+    launcher.drop_graphs()
+    cache.release()
+    return graphs

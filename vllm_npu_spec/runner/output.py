@@ -1,0 +1,49 @@
+"""A launched step's result, which the host reads only when vLLM asks for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from vllm.compilation.cuda_graph import CUDAGraphStat
+from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
+
+from vllm_npu_spec.runner.prompt_logprobs import PromptLogprobs
+from vllm_npu_spec.state.batch import Batch
+
+
+@dataclass
+class StepOutput(AsyncModelRunnerOutput):
+    """Holds no row: by the time it is read, the rows may belong to other requests."""
+
+    batch: Batch
+    request_ids: list[str]  # decodes, then prefills; the padding has none
+    finishes_prompt: list[bool]  # for each prefill
+    wait: Callable[[], list[np.ndarray]]  # for `Outcome.report`, and `Scores` if any were asked
+    prompt_logprobs: dict[str, PromptLogprobs]
+    graph_stat: CUDAGraphStat | None
+    observe: Callable[[np.ndarray, np.ndarray], None]  # takes drafts verified and accepted
+
+    def get_output(self) -> ModelRunnerOutput:
+        report, *scores = self.wait()
+        batch, num_prefills = self.batch, len(self.finishes_prompt)
+        decodes, num_draws = len(self.request_ids) - num_prefills, batch.sampled.num_tokens
+        verified, accepted = report[num_draws:].reshape(2, batch.num_decodes)[:, :decodes]
+        self.observe(verified, accepted)
+
+        width, tokens = batch.k + 1, report[:num_draws].tolist()
+        starts = [*range(0, decodes * width, width), *range(num_draws - num_prefills, num_draws)]
+        counts = (accepted + 1).tolist() + self.finishes_prompt
+        drafts = verified.tolist() + [0] * num_prefills
+        prompts = {name: part.result() for name, part in self.prompt_logprobs.items()}
+        return ModelRunnerOutput(
+            req_ids=self.request_ids,
+            sampled_token_ids=[tokens[i : i + n] for i, n in zip(starts, counts, strict=True)],
+            logprobs=LogprobsLists(*scores, starts) if scores else None,
+            prompt_logprobs_dict={name: part for name, part in prompts.items() if part is not None},
+            cudagraph_stats=self.graph_stat,
+            num_drafted_tokens_per_req=drafts,
+            num_verified_tokens_per_req=drafts,
+        )
+
+    def get_kv_connector_output(self) -> None:
+        """KV connectors are refused at start-up."""

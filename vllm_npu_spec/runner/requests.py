@@ -1,0 +1,47 @@
+"""The running requests, kept in step with the scheduler."""
+
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+
+from vllm_npu_spec.runner.prompt_logprobs import PromptLogprobs
+from vllm_npu_spec.runner.step import Step
+from vllm_npu_spec.sampling.sampler import Variant
+from vllm_npu_spec.state.rows import Request
+
+
+class Requests(dict[str, Request]):
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self.step = step
+        self.variants: dict[str, Variant] = {}
+        self.prompt_logprobs: dict[str, PromptLogprobs] = {}
+
+    def follow(self, schedule: SchedulerOutput) -> None:
+        # A preempted request comes back as a new one, with its output so far in its prefill.
+        for request_id in sorted({*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())}):
+            self._remove(request_id)
+        blocks = [(self._admit(new), new.block_ids[0]) for new in schedule.scheduled_new_reqs]
+        cached = schedule.scheduled_cached_reqs
+        changes = zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
+        for request_id, computed_bound, new_blocks in changes:
+            request = self[request_id]
+            request.computed_bound = computed_bound
+            if new_blocks:
+                blocks.append((request, new_blocks[0]))
+        self.step.rows.append_blocks(blocks)
+
+    def _admit(self, new: NewRequestData) -> Request:
+        self._remove(new.req_id)  # Streaming input sends a request again, with a longer prompt.
+        rows = self.step.rows
+        request = self[new.req_id] = rows.admit(
+            new.sampling_params, new.prefill_token_ids, new.prompt_len, new.num_computed_tokens
+        )
+        self.variants[new.req_id] = self.step.sampler.admit(request)
+        if PromptLogprobs.wanted(request):
+            self.prompt_logprobs[new.req_id] = PromptLogprobs(rows.device, self.step, request)
+        return request
+
+    def _remove(self, request_id: str) -> None:
+        if request := self.pop(request_id, None):
+            self.step.rows.release(request)
+            del self.variants[request_id]
+            self.prompt_logprobs.pop(request_id, None)

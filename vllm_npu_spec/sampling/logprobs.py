@@ -1,0 +1,61 @@
+"""Logprobs: the scores of the drawn token, of the best tokens, and of named ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import ModelConfig
+from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, SamplingParams
+
+from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.state.rows import Request
+
+
+class Scores(NamedTuple):
+    ids: Tensor  # [N, 1 + n] int32: the chosen token, then the best n or the named ones
+    values: Tensor  # [N, 1 + n] float32
+    ranks: Tensor  # [N] int32: of the chosen token, from 1
+
+
+def score(values: Tensor, chosen: Tensor, others: Tensor) -> Scores:
+    ids = torch.cat([chosen[:, None], others], 1)
+    picked = values.gather(1, ids)
+    return Scores(ids.int(), picked, (values >= picked[:, :1]).sum(-1, dtype=torch.int32))
+
+
+class Logprobs:
+    def __init__(self, device: Device, num_rows: int, config: ModelConfig) -> None:
+        self.device, self.vocab = device, config.get_vocab_size()
+        self.processed = config.logprobs_mode.startswith("processed")
+        self._as_logits = config.logprobs_mode.endswith("logits")
+        # A graph has one width, so it always finds as many as any request may ask for.
+        self._num_best = self.width(config.max_logprobs)
+        width = max(self._num_best, MAX_LOGPROB_TOKEN_IDS)
+        self.named = device.zeros((num_rows, width), torch.int64)  # a token plus 1, or 0
+
+    @staticmethod
+    def applies(params: SamplingParams) -> bool:
+        return params.num_logprobs is not None
+
+    def width(self, asked: int) -> int:
+        return self.vocab if asked < 0 else min(asked, self.vocab)
+
+    def admit(self, request: Request) -> None:
+        row = self.named[request.row].zero_()
+        if ids := request.params.logprob_token_ids:
+            self.device.copy_in(row[: len(ids)], np.array(ids) + 1)
+
+    def _values(self, logits: Tensor) -> Tensor:
+        return logits if self._as_logits else logits.log_softmax(-1)
+
+    def of_draws(self, logits: Tensor, tokens: Tensor, rows: Tensor) -> Scores:
+        values, named = self._values(logits), self.named[rows]
+        best = torch.nn.functional.pad(
+            values.topk(self._num_best).indices, (0, named.shape[1] - self._num_best)
+        )
+        return score(values, tokens, torch.where(named > 0, named - 1, best))
+
+    def of_prompt(self, logits: Tensor, tokens: Tensor, asked: int) -> Scores:
+        values = self._values(logits.float())
+        return score(values, tokens, values.topk(self.width(asked)).indices)

@@ -1,0 +1,52 @@
+"""Repetition, frequency and presence penalties."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.sampling_params import SamplingParams
+
+from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.sampling.draws import Draws
+from vllm_npu_spec.state.rows import Request
+
+NEUTRAL = (1.0, 0.0, 0.0)
+
+
+def strengths(params: SamplingParams) -> tuple[float, float, float]:
+    return params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+
+
+class Penalties:
+    def __init__(self, device: Device, num_rows: int, vocab: int) -> None:
+        self.device, self.vocab = device, vocab
+        self.strengths = device.upload(np.tile(np.array(NEUTRAL, np.float32), (num_rows, 1)))
+        self.in_prompt = device.zeros((num_rows, vocab), torch.bool)
+        # Of the output. Floats, since Ascend adds scattered integers slowly.
+        self.counts = device.zeros((num_rows, vocab), torch.float32)
+
+    @staticmethod
+    def applies(params: SamplingParams) -> bool:
+        return strengths(params) != NEUTRAL
+
+    def admit(self, request: Request) -> None:
+        copy_in, row = self.device.copy_in, request.row
+        copy_in(self.strengths[row], np.array(strengths(request.params), np.float32))
+        if self.applies(request.params):  # With neutral strengths, stale counts do no harm.
+            prompt, output = np.split(request.prefill, [request.prompt_len])
+            copy_in(self.in_prompt[row], np.bincount(prompt, minlength=self.vocab) > 0)
+            copy_in(self.counts[row], np.bincount(output, minlength=self.vocab))
+
+    def apply(self, logits: Tensor, draws: Draws) -> Tensor:
+        repetition, frequency, presence = self.strengths[draws.rows].split(1, -1)
+        counts = self.counts[draws.rows]
+        if draws.k:
+            recent, is_draft = draws.drafts()
+            counts.scatter_add_(1, recent, is_draft.float())
+        in_output = counts > 0
+        factor = torch.where(in_output | self.in_prompt[draws.rows], repetition, 1.0)
+        logits = torch.where(logits > 0, logits / factor, logits * factor)
+        return logits - frequency * counts - presence * in_output
+
+    def count(self, rows: Tensor, tokens: Tensor, kept: Tensor) -> None:
+        """Add the draws [N] that became output."""
+        self.counts.view(-1).index_add_(0, rows * self.vocab + tokens, kept.float())

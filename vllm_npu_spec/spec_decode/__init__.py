@@ -1,0 +1,1 @@
+"""Proposers, acceptance, and the choice of how many drafts to make."""

@@ -1,0 +1,43 @@
+"""A small language model as the drafter."""
+
+from torch import Tensor, nn
+from vllm.config import VllmConfig, replace
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.utils import get_draft_load_config
+
+from vllm_npu_spec.attention.forward import Forward
+from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.spec_decode.proposer import Drafts, Proposer, Verified, best_token
+from vllm_npu_spec.state.batch import Batch
+from vllm_npu_spec.state.rows import Rows
+
+
+class DraftModelProposer(Proposer):
+    model: nn.Module
+
+    def __init__(self, config: VllmConfig, target: nn.Module, rows: Rows) -> None:
+        draft = config.speculative_config.draft_model_config
+        self.model = get_model(
+            vllm_config=replace(config, model_config=draft, quant_config=None),
+            prefix="draft_model",
+            load_config=get_draft_load_config(config),
+        )
+        self.forward = Forward(self.model, "draft", config, rows)
+
+    def propose(self, batch: Batch, verified: Verified, params: RoleParams) -> Drafts:
+        # One token more than the target saw: the new one, which may follow k accepted drafts.
+        ends = batch.ends.map(lambda ends: ends + 1)
+        meta = self.forward.describe(batch, batch.extended, verified.start, ends, params)
+        hidden = self.forward(meta, self.forward.tokens(batch, meta))
+        new_token = batch.extended.starts[:-1] + verified.last + 1
+
+        drafts = [self._best_token(hidden[new_token])] if batch.k else []
+        computed = verified.computed
+        for step in range(1, batch.k):
+            later = ends.map(lambda ends, step=step: ends + step, more_slack=batch.k)
+            meta = self.forward.describe(batch, batch.single, computed + step, later, params)
+            drafts.append(self._best_token(self.forward(meta, drafts[-1])))
+        return Drafts.full(drafts, computed)
+
+    def _best_token(self, hidden: Tensor) -> Tensor:
+        return best_token(self.model, self.model.logits_processor, self.model.lm_head, hidden)

@@ -1,0 +1,31 @@
+"""A broken drafter still gives correct text, so its only sign is acceptance near zero."""
+
+import numpy as np
+
+from vllm_npu_spec.log import logger
+
+WINDOW = 300  # proposals
+NEAR_ZERO = 0.02
+
+
+class AcceptanceWatch:
+    def __init__(self) -> None:
+        self._proposals = self._hits = 0
+        self._warned = False
+
+    def observe(self, verified: np.ndarray, accepted: np.ndarray) -> None:
+        self._proposals += np.count_nonzero(verified)
+        self._hits += np.count_nonzero(accepted)
+        if self._proposals < WINDOW:
+            return
+        if self._hits < NEAR_ZERO * self._proposals and not self._warned:
+            self._warned = True
+            logger.warning(
+                "The first draft was accepted in only %d of the last %d proposals, so drafting "
+                "slows this server down. Likely causes: a drafter made for another target or "
+                "fine-tune, wrong Eagle3 layer ids, prompts without the chat template, or a very "
+                "high temperature. npu_spec.adaptive stops drafting while it does not pay.",
+                self._hits,
+                self._proposals,
+            )
+        self._proposals = self._hits = 0

@@ -1,0 +1,101 @@
+"""Each request's fixed row in device buffers. The device owns the truth; the host has bounds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.sampling_params import SamplingParams
+
+from vllm_npu_spec.devices.interface import Device
+
+
+@dataclass(slots=True)
+class Request:
+    """What the host knows of a request."""
+
+    row: int
+    params: SamplingParams
+    prefill: np.ndarray  # the prompt and, after a preemption, the output so far
+    prompt_len: int
+    computed_bound: int  # exact during the prefill; later it counts unread drafts as accepted
+    num_blocks: int = 0
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.computed_bound < len(self.prefill)
+
+
+class Rows:
+    """R rows. The last is for padding: it has no blocks, so it writes to no cache."""
+
+    def __init__(
+        self, device: Device, max_requests: int, max_len: int, max_drafts: int, block_tokens: int
+    ) -> None:
+        self.device = device
+        self.padding = max_requests
+        self._free = list(reversed(range(max_requests)))
+        count = max_requests + 1
+        # [R, length]: the prompt, the output, and then the drafts that the next step verifies.
+        self.tokens = device.zeros((count, max_len + max_drafts + 2), torch.int32)
+        # [R]: tokens in the target's cache. `tokens[row, computed]` is the next input.
+        self.computed = device.zeros((count,), torch.int64)
+        self.prefill_len = device.zeros((count,), torch.int64)
+        self.drafted = device.zeros((count,), torch.int64)  # [R]: how many drafts are real
+        # Draft passes and slack rows reach past `max_len`; they find block 0 there.
+        width = (max_len + 3 * max_drafts + 2) // block_tokens + 2
+        self.block_table = device.zeros((count, width), torch.int32)
+
+    def admit(
+        self, params: SamplingParams, prefill: list[int], prompt_len: int, computed: int
+    ) -> Request:
+        request = Request(
+            self._free.pop(), params, np.array(prefill, np.int32), prompt_len, computed
+        )
+        self.device.copy_in(self.tokens[request.row, : len(prefill)], request.prefill)
+        self.computed[request.row].fill_(computed)
+        self.prefill_len[request.row].fill_(len(prefill))
+        self.drafted[request.row].zero_()
+        self.block_table[request.row].zero_()
+        return request
+
+    def release(self, request: Request) -> None:
+        self._free.append(request.row)
+
+    def append_blocks(self, additions: list[tuple[Request, list[int]]]) -> None:
+        """One copy for the whole batch."""
+        places: list[int] = []
+        for request, blocks in additions:
+            first = request.row * self.block_table.shape[1] + request.num_blocks
+            places += range(first, first + len(blocks))
+            request.num_blocks += len(blocks)
+        if places:
+            ids = [block for _, blocks in additions for block in blocks]
+            packed = self.device.upload(np.array([places, ids]))
+            self.block_table.view(-1).index_copy_(0, packed[0], packed[1].int())
+
+    def advance(self, rows: Tensor, computed: Tensor, token: Tensor) -> Tensor:
+        """Record a verified step, and return the rows that may take drafts.
+
+        Accepted drafts are in place already, so only the last token is new. A request in the
+        middle of its prompt samples nothing: its writes go to the padding row.
+        """
+        emitting = torch.where(computed >= self.prefill_len[rows], rows, self.padding)
+        self.tokens[emitting, computed] = token.int()
+        self.computed[rows] = computed
+        self.computed[self.padding].zero_()
+        return emitting
+
+    def set_drafts(self, rows: Tensor, computed: Tensor, drafts: Tensor, count: Tensor) -> None:
+        """`drafts` is [B, k]; the first `count` of a row are real."""
+        after = torch.arange(1, drafts.shape[1] + 1, device=drafts.device)
+        self.tokens[rows[:, None], computed[:, None] + after] = drafts.int()
+        self.drafted[rows] = count
+
+    def read_drafts(self, rows: list[int], k: int) -> list[list[int]]:
+        """Waits for the device."""
+        index = self.device.upload(np.array(rows))
+        after = torch.arange(1, k + 1, device=index.device)
+        drafts = self.tokens[index[:, None], self.computed[index, None] + after]
+        ids, counts = self.device.copy_out([drafts, self.drafted[index]])()
+        return [row[:count] for row, count in zip(ids.tolist(), counts.tolist(), strict=True)]

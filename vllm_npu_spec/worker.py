@@ -1,0 +1,161 @@
+"""vLLM's worker interface: load, size the cache, capture, execute."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.distributed import (
+    destroy_distributed_environment,
+    destroy_model_parallel,
+    ensure_model_parallel_initialized,
+    init_distributed_environment,
+)
+from vllm.platforms import current_platform
+from vllm.profiler.wrapper import create_worker_profiler
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from vllm_npu_spec import layers
+from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.runner import loading, memory
+from vllm_npu_spec.runner.output import StepOutput
+from vllm_npu_spec.runner.runner import Runner
+
+
+class Worker(WorkerBase):
+    runner: Runner
+    _waiting: SchedulerOutput | None = None  # between `execute_model` and `sample_tokens`
+    _scheduled: tuple[str, ...] = ()
+    _profiler: Any = None
+
+    def init_device(self) -> None:
+        parallel, device = self.parallel_config, get_device()
+        index = parallel.get_local_gpu_index(self.local_rank)
+        device.open(current_platform.logical_device_id_to_visible_device_id(index))
+        self.device = device.torch_device
+        layers.register()
+        seconds = parallel.distributed_timeout_seconds
+        init_distributed_environment(
+            parallel.world_size,
+            self.rank,
+            self.distributed_init_method,
+            index,
+            device.binding.dist_backend,
+            timedelta(seconds=seconds) if seconds else None,
+        )
+        ensure_model_parallel_initialized(
+            parallel.tensor_parallel_size, 1, 1, parallel.decode_context_parallel_size
+        )
+        set_random_seed(self.model_config.seed)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with set_current_vllm_config(self.vllm_config):
+            step, self.cache = loading.load(get_device(), self.vllm_config)
+        self.runner = Runner(get_device(), self.vllm_config, step)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        return self.cache.layer_configs()
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        """Nominal: the scheduler sees only block ids, and `PagedCache` lays out the memory."""
+        return ["LBNHC"]
+
+    @torch.inference_mode()
+    def determine_available_memory(self) -> int:
+        return memory.kv_cache_bytes(self.runner.launcher, self.cache)
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        assert len(kv_cache_config.kv_cache_groups) == 1, "all layers share one block table"
+        spare = get_device().spare_blocks(self.scheduler_config.max_num_seqs)
+        self.cache.allocate(kv_cache_config.num_blocks, spare)
+
+    @torch.inference_mode()
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        self.runner.launcher.capture_all()
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    @torch.inference_mode()
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        """Only takes in the changes. The step needs the grammar's masks, which come next."""
+        if self._profiler:
+            self._profiler.step()
+        if scheduler_output.new_block_ids_to_zero:
+            self.cache.zero_blocks(scheduler_output.new_block_ids_to_zero)
+        if scheduler_output.kv_cache_block_copies:
+            self.cache.copy_blocks(scheduler_output.kv_cache_block_copies)
+        self.runner.requests.follow(scheduler_output)
+        if not scheduler_output.total_num_scheduled_tokens:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        self._waiting = scheduler_output
+        self._scheduled = tuple(scheduler_output.num_scheduled_tokens)
+        return None
+
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | StepOutput:
+        schedule, self._waiting = self._waiting, None
+        if schedule is None:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        output = self.runner.launch(schedule, grammar_output)
+        return output if self.scheduler_config.async_scheduling else output.get_output()
+
+    @torch.inference_mode()
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        return self.runner.draft_ids(list(self._scheduled)) if self.speculative_config else None
+
+    @torch.inference_mode()
+    def execute_dummy_batch(self) -> None:
+        self.runner.idle()
+
+    def graph_stats(self) -> dict[str, Any]:
+        """For `llm.collective_rpc("graph_stats")`."""
+        return self.runner.graph_stats()
+
+    def profile(
+        self,
+        is_start: bool = True,
+        profile_prefix: str | None = None,
+        *,
+        delay_iterations: int | None = None,
+        max_iterations: int | None = None,
+        profiler_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        config = self.vllm_config.profiler_config
+        if config.profiler is None:
+            raise RuntimeError("Profiling is off. Start with --profiler-config.")
+        if not is_start:
+            if self._profiler:
+                self._profiler.stop()
+            return
+        name = f"{profile_prefix or 'worker'}_rank{self.rank}"
+        self._profiler = create_worker_profiler(
+            config, worker_name=name, local_rank=self.local_rank, profiler_kwargs=profiler_kwargs
+        )
+        self._profiler.start(delay_iterations=delay_iterations, max_iterations=max_iterations)
+
+    def get_model(self) -> nn.Module:
+        return self.runner.step.target.model
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def reset_encoder_cache(self) -> None:
+        """There is no encoder."""
+
+    def synchronize_device(self) -> None:
+        get_device().synchronize()
+
+    def shutdown(self) -> None:
+        if hasattr(self, "runner"):
+            self.runner.launcher.drop_graphs()
+            self.cache.release()
+            get_device().release_graphs()
+        destroy_model_parallel()
+        destroy_distributed_environment()
