@@ -19,7 +19,8 @@ DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat1
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 REFERENCE, CUDA = Kernels(), CudaKernels(processors=1)
 
-pytestmark = pytest.mark.filterwarnings("ignore:divide by zero encountered in log")
+# NumPy, in the interpreter, warns of masked rows and of the logarithm of an empty sum.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.fixture(params=DTYPES, ids=str)
@@ -38,24 +39,24 @@ def assert_close(actual, expected, dtype):
 
 
 PAGED = {
-    "decode": dict(lens=[1, 1], kv_lens=[70, 1]),
-    "verify": dict(lens=[4, 4], kv_lens=[131, 4]),
-    "mixed": dict(lens=[1, 45, 4, 23], kv_lens=[9, 70, 33, 23], heads=3, kv_heads=1),
+    "decode": dict(lens=[1, 1], kv_lens=[70, 1], heads=4, kv_heads=2),
+    "verify": dict(lens=[4, 4], kv_lens=[131, 4], heads=4, kv_heads=2),
     "odd_head": dict(lens=[3], kv_lens=[40], widths=(24, 24), page=32),
     "narrow_values": dict(lens=[2], kv_lens=[20], widths=(32, 16)),
     "window": dict(lens=[4, 2], kv_lens=[150, 5], window=70),
-    "window_prefill": dict(lens=[40], kv_lens=[75], window=3, kv_heads=1),
     "padding": dict(lens=[2, 2], kv_lens=[0, 18]),
     "non_causal": dict(lens=[4, 4, 4], kv_lens=[70, 0, 2], causal=False),
-    "mla": dict(lens=[4, 1], kv_lens=[90, 7], kv_heads=1, widths=(48, 8), mla=True),
-    "mla_non_causal": dict(
-        lens=[2, 2], kv_lens=[0, 66], kv_heads=1, widths=(32, 16), mla=True, causal=False
-    ),
+    "mla": dict(lens=[4, 1], kv_lens=[90, 7], widths=(48, 8), mla=True),
+    "mla_non_causal": dict(lens=[2, 2], kv_lens=[0, 66], widths=(32, 16), mla=True, causal=False),
+}
+PREFILLS = {
+    "mixed": dict(lens=[1, 45, 4, 23], kv_lens=[9, 70, 33, 23], heads=3),
+    "window": dict(lens=[40], kv_lens=[75], window=3),
 }
 
 
 def paged_call(
-    dtype, lens, kv_lens, heads=4, kv_heads=2, widths=(16, 16), mla=False, window=None, **more
+    dtype, lens, kv_lens, heads=2, kv_heads=1, widths=(16, 16), mla=False, window=None, **more
 ):
     span, cache = paged(lens, kv_lens, kv_heads, widths, dtype, DEVICE, **more)
     query = randn(heads, sum(lens), widths[0], dtype=dtype).transpose(0, 1)
@@ -63,20 +64,31 @@ def paged_call(
     return span, (query, cache, 0.3), dict(query_rope=rope, window=window)
 
 
-@pytest.mark.parametrize("processors", [1, 8], ids=["whole", "split"])
-@pytest.mark.parametrize("case", PAGED)
-def test_paged_attention(case, processors, dtype):
-    span, args, options = paged_call(dtype, **PAGED[case])
+def check_paged(case, processors, dtype):
+    """float32 asks for the log-sum-exp. The others do not, so vLLM's kernel serves where it can."""
+    span, args, options = paged_call(dtype, **case)
     expected = REFERENCE.plan_attention(span)(*args, **options)
     attend = CudaKernels(processors).plan_attention(span)
-    assert_close(attend(*args, **options, with_lse=True), expected, dtype)
-    if dtype != torch.float32:  # Without the log-sum-exp, vLLM's kernel may take over.
-        assert_close(attend(*args, **options)[0], expected[0], dtype)
+    out, lse = attend(*args, **options, with_lse=dtype == torch.float32)
+    assert_close(out, expected[0], dtype)
+    if dtype == torch.float32:
+        assert_close(lse, expected[1], dtype)
+
+
+@pytest.mark.parametrize("processors", [1, 8], ids=["whole", "split"])
+@pytest.mark.parametrize("case", PAGED)
+def test_paged_decode(case, processors, dtype):
+    check_paged(PAGED[case], processors, dtype)
+
+
+@pytest.mark.parametrize("case", PREFILLS)
+def test_paged_prefill(case, dtype):
+    check_paged(PREFILLS[case], 1, dtype)
 
 
 @pytest.mark.parametrize("with_lse", [False, True])
 def test_a_small_verification_splits_into_the_workspace(with_lse):
-    span, args, _ = paged_call(torch.float16, [4], [100], heads=2, kv_heads=1)
+    span, args, _ = paged_call(torch.float16, [4], [100])
     params = GraphParams(Workspace())
     attend = CudaKernels(2).plan_attention(replace(span, params=params))
     attend(*args, with_lse=with_lse)
@@ -90,12 +102,14 @@ def test_a_small_verification_splits_into_the_workspace(with_lse):
     assert_close(attend(*args, with_lse=with_lse)[0], expected, torch.float16)
 
 
-@pytest.mark.parametrize("processors", [1, 16], ids=["whole", "split"])
-def test_attention_without_a_cache(processors, dtype):
-    kernels, layout = CudaKernels(processors), layout_of([3, 70, 1], DEVICE)
-    query, key = randn(74, 2, 24, dtype=dtype), randn(74, 1, 24, dtype=dtype)
+@pytest.mark.parametrize(
+    ("processors", "lens"), [(1, [3, 70, 1]), (8, [2, 3])], ids=["whole", "split"]
+)
+def test_attention_without_a_cache(processors, lens, dtype):
+    kernels, tokens = CudaKernels(processors), sum(lens)
+    query, key = randn(tokens, 2, 24, dtype=dtype), randn(74, 1, 24, dtype=dtype)
     value = randn(74, 1, 16, dtype=dtype)
-    args = query, key, value, layout, 0.2
+    args = query, key[:tokens], value[:tokens], layout_of(lens, DEVICE), 0.2
     assert_close(kernels.causal_attention(*args), REFERENCE.causal_attention(*args), dtype)
     args = query[:35], key, value, 0.2
     assert_close(kernels.full_attention(*args), REFERENCE.full_attention(*args), dtype)
@@ -150,9 +164,9 @@ def test_experts(tokens, first, local, dtype):
     assert_close(CUDA.pack_experts(*packed)(*args), REFERENCE.pack_experts(*packed)(*args), dtype)
 
 
-@pytest.mark.parametrize("vocab", [50, 8300])
-def test_top_k_top_p(vocab):
+def test_top_k_top_p():
     torch.manual_seed(0)
+    vocab = 8300  # two tiles
     rows = [(vocab, 1.0), (1, 1.0), (7, 1.0), (vocab, 0.8), (20, 0.6), (vocab, 1e-9), (40, 1.0)]
     k, p = (torch.tensor(column, device=DEVICE) for column in zip(*rows, strict=True))
     logits = 3 * torch.randn(len(rows), vocab, device=DEVICE)

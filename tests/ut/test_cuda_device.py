@@ -1,12 +1,15 @@
 """What the CUDA device does before it has a GPU."""
 
+import gc
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 from vllm_npu_spec.devices.cuda.device import CudaDevice
+from vllm_npu_spec.devices.graph import GraphParams, Workspace
 
 LOAD = """
 import sys, torch
@@ -44,3 +47,24 @@ def test_too_few_gpus_are_named(count, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
     with pytest.raises(RuntimeError, match=f"GPU {count}, but {count} are visible.*CUDA_VISIBLE"):
         CudaDevice().open(count)
+
+
+def test_capture_warms_up_first_and_shares_one_pool(monkeypatch):
+    events, params = [], {"target": GraphParams(Workspace())}
+
+    @contextmanager
+    def capturing(graph, pool, capture_error_mode):
+        events.append((pool, capture_error_mode))
+        yield
+
+    def work(given):
+        events.append((given, gc.isenabled()))
+        return len(given)
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
+    monkeypatch.setattr(torch.cuda, "graph", capturing)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    device = CudaDevice()
+    assert [device.new_graph(params).capture(work) for _ in range(2)] == [1, 1]
+    assert events == 2 * [({}, True), (device.graph_pool, "thread_local"), (params, False)]
+    assert gc.isenabled()
