@@ -7,7 +7,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.devices.selection import check_requested
+from vllm_npu_spec.devices.selection import VARIABLE, check_requested
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -69,6 +69,16 @@ class NpuSpecPlatform(Platform):
         check_features(vllm_config, _device)
         check_speculation(vllm_config)
         check_models(vllm_config, _device)
+
+    @classmethod
+    def validate_environ(cls, hard_fail: bool) -> None:
+        """vLLM would take the plugin's variable for a misspelt one of its own."""
+        value = os.environ.pop(VARIABLE, None)
+        try:
+            super().validate_environ(hard_fail)
+        finally:
+            if value is not None:
+                os.environ[VARIABLE] = value
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

@@ -30,19 +30,22 @@ def settle_graphs(config: VllmConfig, device: Device) -> None:
 
     width, limits = config.num_speculative_tokens + 1, config.scheduler_config
     most = max(1, min(limits.max_num_seqs, limits.max_num_batched_tokens // width))
-    sizes = {min(size, most) * width for size in _requested_batch_sizes(config, device, width)}
-    compilation.cudagraph_capture_sizes = sorted(sizes)
-    compilation.max_cudagraph_capture_size = max(sizes)
+    sizes = sorted({min(size, most) for size in _requested_batch_sizes(config, device, width)})
+    # vLLM has several ways to give sizes. Leave the one that counts requests; it derives the rest.
+    compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
+    compilation.decode_cudagraph_capture_request_sizes = sizes
+    compilation.max_decode_cudagraph_capture_requests = sizes[-1]
+    compilation.max_decode_cudagraph_capture_tokens = sizes[-1] * width
 
 
 def _requested_batch_sizes(config: VllmConfig, device: Device, width: int) -> list[int]:
     compilation = config.compilation_config
+    if compilation.decode_cudagraph_capture_request_sizes:
+        return compilation.decode_cudagraph_capture_request_sizes
     if sizes := compilation.cudagraph_capture_sizes:
         if min(sizes) < 1:
             raise ValueError(f"cudagraph_capture_sizes must be positive, not {sizes}.")
         return [-(-tokens // width) for tokens in sizes]
-    if compilation.decode_cudagraph_capture_request_sizes:
-        return compilation.decode_cudagraph_capture_request_sizes
     tokens = (
         compilation.max_decode_cudagraph_capture_tokens or compilation.max_cudagraph_capture_size
     )
@@ -52,7 +55,6 @@ def _requested_batch_sizes(config: VllmConfig, device: Device, width: int) -> li
 
 
 def captured_batch_sizes(config: VllmConfig) -> list[int]:
-    compilation, width = config.compilation_config, config.num_speculative_tokens + 1
-    if compilation.cudagraph_mode is CUDAGraphMode.NONE:
-        return []
-    return sorted({-(-tokens // width) for tokens in compilation.cudagraph_capture_sizes})
+    compilation = config.compilation_config
+    eager = compilation.cudagraph_mode is CUDAGraphMode.NONE
+    return [] if eager else compilation.decode_cudagraph_capture_request_sizes

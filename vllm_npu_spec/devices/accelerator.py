@@ -38,7 +38,7 @@ class Accelerator(Device):
         self.api.synchronize()
 
     def used_bytes(self) -> int:
-        """Since `open`, and as the driver sees it: graphs and collectives allocate outside torch."""
+        """Since `open`, as the driver sees it: graphs and collectives allocate outside torch."""
         self.synchronize()
         gc.collect()
         self.api.empty_cache()

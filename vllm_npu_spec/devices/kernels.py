@@ -72,7 +72,7 @@ class Kernels:
     ) -> tuple[Tensor, Tensor]:
         """Each request's new tokens among themselves, with no cache: (output, log-sum-exp)."""
         requests = zip(*(x.split(layout.host_lens) for x in (query, key, value)), strict=True)
-        parts = [reference.attention(*request, scale, causal=True) for request in requests]
+        parts = [reference.attention(q, k, v, scale, causal=True) for q, k, v in requests]
         return torch.cat([out for out, _ in parts]), torch.cat([lse for _, lse in parts])
 
     def full_attention(

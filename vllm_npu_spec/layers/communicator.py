@@ -10,7 +10,7 @@ from vllm.forward_context import get_forward_context
 
 
 class Communicator(DeviceCommunicatorBase):
-    """All-gather and reduce-scatter have static shapes, so unlike all-to-all they can be captured."""
+    """All-gather and reduce-scatter have static shapes, so a graph can hold them."""
 
     def dispatch_router_logits(
         self,

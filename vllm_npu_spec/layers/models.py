@@ -36,6 +36,8 @@ class Qwen2ForCausalLM(llama.LlamaForCausalLM):
 class CompleteHead(nn.Module):
     """vLLM leaves a head's missing tensors uninitialised, which only shows as lost acceptance."""
 
+    supports_pp = False
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         floats = {name: p for name, p in self.named_parameters() if p.is_floating_point()}
         for parameter in floats.values():

@@ -15,7 +15,9 @@ GroupedLinear = Callable[[Tensor, Tensor], Tensor]
 def fused_route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor] | None:
     """None for a rule that the fused operators cannot express."""
     sigmoid, logits = routing.scoring == "sigmoid", logits.float()
-    if sigmoid and not routing.renormalize:
+    group_size = logits.shape[1] // routing.num_groups
+    groups_fit = group_size > 2 and routing.num_groups * -(-group_size // 32) * 32 <= 2048
+    if not groups_fit or (sigmoid and not routing.renormalize):
         return None
     if not sigmoid and routing.bias is None and routing.top_groups == routing.num_groups:
         weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, k=routing.top_k)
@@ -56,10 +58,10 @@ def fused_experts(gate_up: GroupedLinear, down: GroupedLinear, local: range, tot
         rows = down(torch_npu.npu_swiglu(gate_up(rows, counts)), counts)
         if len(local) < total:
             # A choice of another rank's expert has place -1, and the rows past the counts are
-            # uninitialised. Such a choice leaves the last row unused: zero it and point there.
-            unused = torch.arange(len(rows), device=x.device) >= counts.sum()
-            rows = rows.masked_fill(unused[:, None], 0)
-            places = torch.where(places < 0, len(rows) - 1, places)
+            # uninitialised. Places must be distinct: zero those rows and give each choice one.
+            used, remote = counts.sum(), places < 0
+            rows = rows.masked_fill(torch.arange(len(rows), device=x.device)[:, None] >= used, 0)
+            places = torch.where(remote, (remote.float().cumsum(0) + (used - 1)).int(), places)
         return torch_npu.npu_moe_token_unpermute(rows, places, probs=weights.to(rows.dtype))
 
     return run

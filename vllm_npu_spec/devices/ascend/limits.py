@@ -28,9 +28,7 @@ def _faults(shape: ModelShape) -> list[tuple[str, str]]:
     mla = shape.latent_size > 0
     sizes = shape.latent_size, shape.rotary_size, shape.head_size, shape.value_size
     grouped = shape.heads != shape.kv_heads
-    head_fits = shape.head_size in (64, 128) or (
-        grouped and shape.head_size <= 256 and shape.head_size % 32 == 0
-    )
+    head_sizes = (32, 64, 96, 128, 160, 224, 256) if grouped else (64, 128)
     max_heads = 128 if mla else 256
     checks = [
         (shape.heads <= max_heads, f"{shape.heads} heads a rank, above {max_heads}", shard),
@@ -40,9 +38,8 @@ def _faults(shape: ModelShape) -> list[tuple[str, str]]:
             shard,
         ),
         (
-            mla or head_fits,
-            f"head size {shape.head_size} is not 64 or 128 (with grouped KV heads, any multiple "
-            "of 32 up to 256)",
+            mla or shape.head_size in head_sizes,
+            f"head size {shape.head_size} is not one of {head_sizes}",
             other,
         ),
         (not mla or sizes == MLA_SIZES, f"MLA sizes {sizes} are not {MLA_SIZES}", other),

@@ -1,0 +1,1 @@
+"""Tiny generated checkpoints, and cache-free references to compare the engine with."""

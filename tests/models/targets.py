@@ -1,0 +1,97 @@
+"""Tiny transformers models with real head sizes, and a byte-level tokenizer for them."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB = 259  # No multiple of 32 or 64, so that every padded vocabulary shows.
+EOS = 256
+MAX_POSITIONS = 1024
+COMMON = dict(
+    vocab_size=VOCAB,
+    hidden_size=128,
+    intermediate_size=192,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=MAX_POSITIONS,
+    tie_word_embeddings=False,
+    bos_token_id=None,
+    eos_token_id=EOS,
+    pad_token_id=None,
+)
+MOE = dict(moe_intermediate_size=64, num_experts_per_tok=2, norm_topk_prob=True)
+GROUPED_MOE = dict(
+    MOE,
+    n_routed_experts=8,
+    n_group=2,
+    topk_group=1,
+    n_shared_experts=1,
+    first_k_dense_replace=1,
+    routed_scaling_factor=2.5,
+)
+FAMILIES = {
+    "llama": ("LlamaConfig", dict(head_dim=64)),
+    "qwen2": ("Qwen2Config", dict(num_attention_heads=2, num_key_value_heads=1)),
+    "qwen3": ("Qwen3Config", dict(head_dim=64, tie_word_embeddings=True)),
+    "mistral": ("MistralConfig", dict(head_dim=64, sliding_window=12)),
+    "qwen3_moe": ("Qwen3MoeConfig", dict(MOE, head_dim=64, num_experts=8)),
+    "glm4_moe": (
+        "Glm4MoeConfig",
+        dict(GROUPED_MOE, head_dim=64, attention_bias=True, use_qk_norm=True),
+    ),
+    "deepseek": (
+        "DeepseekV3Config",
+        dict(
+            GROUPED_MOE,
+            num_key_value_heads=4,
+            q_lora_rank=64,
+            kv_lora_rank=512,
+            qk_rope_head_dim=64,
+            qk_nope_head_dim=128,
+            v_head_dim=128,
+            topk_method="noaux_tc",
+            scoring_func="sigmoid",
+        ),
+    ),
+}
+
+
+def make_config(family, **changes):
+    name, settings = FAMILIES[family]
+    return getattr(transformers, name)(**(COMMON | settings | changes))
+
+
+@torch.no_grad()
+def randomise(module, seed):
+    """Weights large enough that every layer, norm, bias and position changes the next token.
+
+    They are exact in bfloat16, so a half-precision run differs from the reference only in its
+    arithmetic.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in module.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.dim() > 1:
+            values = noise * tensor.shape[-1] ** -0.5 * (3 if "lm_head" in name else 1)
+        else:
+            values = noise * 0.1 + ("bias" not in name)
+        tensor.copy_(values.bfloat16())
+    return module.eval()
+
+
+def make_target(family, seed=0, **changes):
+    config = make_config(family, **changes)
+    return randomise(transformers.AutoModelForCausalLM.from_config(config), seed)
+
+
+def make_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>", "<user>", "<model>"])
+    template = "{% for m in messages %}<user>{{ m.content }}<end>{% endfor %}<model>"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
+    )
