@@ -62,6 +62,10 @@ class Device(ABC):
     def load(self) -> None:  # noqa: B027
         """Import the device's software stack, or say what is wrong with it. Opens no hardware."""
 
+    def versions(self) -> dict[str, str]:
+        """Of what lies below torch, for a bug report. Works even if `load` does not."""
+        return {}
+
     def check_model(self, shape: ModelShape) -> None:  # noqa: B027
         """Raise ValueError for a model that the kernels cannot serve."""
 

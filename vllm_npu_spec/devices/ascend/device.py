@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vllm_npu_spec.devices.accelerator import Accelerator
-from vllm_npu_spec.devices.ascend import binding, limits, stack
+from vllm_npu_spec.devices.ascend import binding, limits, stack, versions
 from vllm_npu_spec.devices.graph import Graph, RoleParams
 from vllm_npu_spec.devices.interface import ModelShape
 
@@ -33,6 +33,9 @@ class AscendDevice(Accelerator):
 
     def load(self) -> None:
         stack.load()
+
+    def versions(self) -> dict[str, str]:
+        return versions.versions()
 
     def check_model(self, shape: ModelShape) -> None:
         limits.check_model(shape)
