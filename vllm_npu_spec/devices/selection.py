@@ -2,12 +2,15 @@
 
 import os
 from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from vllm_npu_spec.log import logger
 
 VARIABLE = "VLLM_NPU_SPEC_DEVICE"
 NAMES = ("npu", "cuda", "cpu")
+PLUGIN = "npu_spec"  # the entry point's name
+DEVICE_NODES = Path("/dev")
 
 
 def requested() -> str:
@@ -16,7 +19,7 @@ def requested() -> str:
 
 def host_has_npu() -> bool:
     """Look for the driver's nodes, so that a broken Python stack is an error, not a fall back."""
-    return any(Path("/dev").glob("davinci[0-9]*"))
+    return any(DEVICE_NODES.glob("davinci[0-9]*"))
 
 
 def vllm_has_own_platform() -> bool:
@@ -31,12 +34,25 @@ def vllm_has_own_platform() -> bool:
     return False
 
 
+def rival_plugins() -> list[str]:
+    """The other platform plugins that vLLM will load."""
+    names = entry_points(group="vllm.platform_plugins").names - {PLUGIN}
+    allowed = os.environ.get("VLLM_PLUGINS")
+    return sorted(names if allowed is None else names & set(allowed.split(",")))
+
+
+def rivalry(rivals: list[str]) -> str:
+    return (
+        f"Another platform plugin is installed ({', '.join(rivals)}), and vLLM refuses to start "
+        f"if two are active. Set VLLM_PLUGINS={PLUGIN} to use vllm-npu-spec."
+    )
+
+
 @cache
 def takes_over() -> bool:
     """Never raises: vLLM would swallow the error and go on without the plugin."""
-    if requested() != "auto" or host_has_npu():
-        return True
-    if vllm_has_own_platform():
+    falls_back = requested() == "auto" and not host_has_npu()
+    if falls_back and vllm_has_own_platform():
         logger.info(
             "vllm-npu-spec found no Ascend NPU and leaves vLLM on its own platform. "
             "Set %s=cuda or %s=cpu to use the plugin here.",
@@ -44,7 +60,10 @@ def takes_over() -> bool:
             VARIABLE,
         )
         return False
-    logger.info("vllm-npu-spec found no Ascend NPU and uses its CPU fallback.")
+    if falls_back:
+        logger.info("vllm-npu-spec found no Ascend NPU and uses its CPU fallback.")
+    if rivals := rival_plugins():
+        logger.warning(rivalry(rivals))
     return True
 
 

@@ -1,0 +1,84 @@
+"""The probes, in the order they run. Each is the function of its name in `probes/<group>.py`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Probe:
+    group: str
+    name: str
+    claim: str
+    way_out: str = ""
+    needs: tuple[str, ...] = ()  # If one of these hangs or crashes, this one would too.
+
+    @property
+    def is_slow(self) -> bool:
+        """It pays for imports, or for the start of an engine."""
+        return self.group in ("install", "engine")
+
+
+PAGED = ("paged_attention",)
+DENSE = ("rms_norm", "add_rms_norm", "swiglu", "rope", "linear", "write_kv", *PAGED)
+NO_MLA = "MLA models such as DeepSeek cannot run here."
+NO_MOE = "MoE models cannot run here."
+NO_DRAFTS = "Serve without --speculative-config."
+NO_DCP = "Serve without --decode-context-parallel-size."
+NO_GRAPHS = "Serve with --enforce-eager."
+
+PROBES = (
+    Probe("install", "stack", "the device's software loads"),
+    Probe("install", "autoload", "`import torch` works in this shell"),
+    Probe("install", "platform", "vLLM is the right version and picks this plugin"),
+    Probe("install", "device", "the device opens, and copies go both ways"),
+    Probe("kernels", "rms_norm", "RMS norm"),
+    Probe("kernels", "add_rms_norm", "RMS norm with a residual"),
+    Probe("kernels", "swiglu", "SwiGLU"),
+    Probe("kernels", "rope", "rotary embedding: both styles, whole and partial"),
+    Probe("kernels", "linear", "linear layer"),
+    Probe("kernels", "route", "MoE routing: softmax, sigmoid and grouped", NO_MOE),
+    Probe("kernels", "experts", "MoE experts", NO_MOE, ("swiglu",)),
+    Probe(
+        "kernels",
+        "remote_experts",
+        "experts of other ranks add nothing",
+        "Serve without --enable-expert-parallel.",
+        ("experts", "swiglu"),
+    ),
+    Probe("kernels", "top_k_top_p", "top-k and top-p"),
+    Probe("kernels", "noise", "the sampler's int64 hash is exact", "Use temperature 0."),
+    Probe("cache", "write_kv", "KV write, for GQA and MLA"),
+    Probe("cache", "padding_slot", "slot -1 writes nothing", needs=("write_kv",)),
+    Probe("attention", "paged_attention", "paged attention: prefill, chunk and decode"),
+    Probe("attention", "dense_attention", "attention with no cache", needs=PAGED),
+    Probe("attention", "small_heads", "grouped heads of size 64", needs=PAGED),
+    Probe("attention", "window", "sliding window", needs=PAGED),
+    Probe("attention", "mla", "MLA decode", NO_MLA, PAGED),
+    Probe("attention", "slack_rows", "slack rows see exact lengths", NO_DRAFTS, PAGED),
+    Probe("attention", "slack_window", "slack rows with a window", NO_DRAFTS, PAGED),
+    Probe("attention", "slack_mla", "slack rows with MLA", NO_MLA, PAGED),
+    Probe(
+        "attention",
+        "long_mask",
+        "causal masks hold beyond 2048 tokens",
+        "Serve with --max-model-len 2000.",
+        PAGED,
+    ),
+    Probe("attention", "empty_lse", "log-sum-exp with an empty KV", NO_DCP, PAGED),
+    Probe("attention", "mla_lse", "log-sum-exp for MLA", NO_DCP, PAGED),
+    Probe(
+        "attention",
+        "shared_blocks",
+        "requests may add up to more blocks than the cache has",
+        "Serve with --no-enable-prefix-caching.",
+        PAGED,
+    ),
+    Probe(
+        "cache",
+        "overlapping_views",
+        "caches may be overlapping views of one pool",
+        needs=("write_kv", *PAGED),
+    ),
+    Probe("attention", "event_order", "back-to-back replays keep their lengths", NO_GRAPHS, PAGED),
+    Probe("engine", "eager", "a tiny model and drafter match transformers", needs=DENSE),
+    Probe("engine", "graph", "graphs match eager mode", NO_GRAPHS, (*DENSE, "event_order")),
+)

@@ -1,0 +1,62 @@
+"""Writes to the paged cache. Whole caches are compared, so that a stray write shows."""
+
+import torch
+from torch import Tensor
+
+from vllm_npu_spec.cli.check.probes.compare import (
+    DEVICE,
+    REFERENCE,
+    compare,
+    compare_kernel,
+    on_device,
+    randn,
+    remark,
+)
+from vllm_npu_spec.cli.check.probes.requests import BLOCK, LATENT, ROTARY, Requests
+from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.devices.kernels import Kernels
+from vllm_npu_spec.devices.span import KVCache
+
+
+def _write(slots: list[int]) -> str:
+    def write(kernels: Kernels, key: Tensor, value: Tensor, pool: Tensor, at: Tensor) -> Tensor:
+        # One block of margin either side of each cache catches a write out of bounds.
+        pool = pool.clone()
+        parts = pool.split([5 * BLOCK * x[0].numel() for x in (key, value)])
+        pages = [p.view(5, BLOCK, *x.shape[1:]) for p, x in zip(parts, (key, value), strict=True)]
+        kernels.write_kv(key, value, KVCache(pages[0][1:4], pages[1][1:4]), at)
+        return pool.view(-1, 64)
+
+    errors = []
+    for heads, *widths in (2, 128, 128), (1, LATENT, ROTARY):
+        key, value = (randn(len(slots), heads, width) for width in widths)
+        pool = randn(5 * BLOCK * heads * sum(widths))
+        errors.append(compare_kernel(write, key, value, pool, torch.tensor(slots).int()))
+    return remark(*errors)
+
+
+def write_kv() -> str:
+    return _write([BLOCK, 0, BLOCK - 1, 3 * BLOCK - 1, 5])
+
+
+def padding_slot() -> str:
+    return _write([-1, BLOCK + 3, -1, -1, 7, -1])
+
+
+def overlapping_views() -> str:
+    """The keys' spare blocks are the values' first, and neither starts at the pool's start."""
+    requests, spare = Requests([4, 1], [130, 7]), 2
+    host, blocks = requests.cache, len(requests.cache.key)
+    margin = randn(spare, *host.key.shape[1:])
+    pool = on_device(torch.cat([margin, *host, margin]))
+    views = (pool[first : first + blocks + spare] for first in (spare, spare + blocks))
+    requests.device_cache = KVCache(*views)
+    key, value, slots = randn(2, 2, 128), randn(2, 2, 128), requests.table[:, 0] * BLOCK + 3
+    REFERENCE.write_kv(key, value, host, slots)
+    key, value, slots = on_device((key, value, slots))
+
+    def work(params: RoleParams) -> list[Tensor]:
+        DEVICE.kernels.write_kv(key, value, requests.device_cache, slots)
+        return [*requests.attend(params.get("target")), pool.clone()]
+
+    return remark(compare(work, [*requests.expected(), torch.cat([margin, *host, margin])]))

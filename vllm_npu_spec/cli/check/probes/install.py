@@ -1,0 +1,83 @@
+"""Is the installation sound? Imports are late, since any of them may be what is broken."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import entry_points
+
+AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+SHELL = dict(os.environ)  # as the user has it, before the child process adds its own settings
+
+facts: dict[str, str] = {}
+
+
+def stack() -> str:
+    from vllm_npu_spec.devices import get_device, selection
+
+    selection.check_requested()
+    device = get_device()
+    facts.update(device=device.name, **device.versions())
+    try:
+        device.load()
+    except RuntimeError as error:
+        if not _autoloaded():
+            raise
+        raise RuntimeError(
+            f"{error}\nUntil then `import torch` fails too, unless you export {AUTOLOAD}=0."
+        ) from error
+    return device.name
+
+
+def _autoloaded() -> list[str]:
+    """The packages that `import torch` loads, before vLLM or any plugin has a say."""
+    backends = entry_points(group="torch.backends") if SHELL.get(AUTOLOAD, "1") == "1" else ()
+    return [backend.name for backend in backends]
+
+
+def autoload() -> str:
+    if not (backends := ", ".join(_autoloaded())):
+        return ""
+    command = [sys.executable, "-P", "-c", "import torch"]
+    if subprocess.run(command, env=SHELL, stdin=subprocess.DEVNULL, timeout=120).returncode:
+        raise RuntimeError(
+            f"`import torch` loads {backends}, which fails here, so vLLM cannot start. "
+            f"Export {AUTOLOAD}=0, or uninstall {backends}."
+        )
+    return f"loads {backends}"
+
+
+def platform() -> str:
+    from vllm_npu_spec.devices import selection
+
+    if rivals := selection.rival_plugins():
+        raise RuntimeError(selection.rivalry(rivals))
+    from vllm_npu_spec.config.features import check_vllm_version
+
+    check_vllm_version()
+    from vllm.platforms import current_platform
+
+    if type(current_platform).__module__ == "vllm_npu_spec.platform":
+        return ""
+    if not selection.takes_over():
+        fix = f"There is no NPU, so set {selection.VARIABLE}=cuda or {selection.VARIABLE}=cpu."
+    elif os.environ.get("VLLM_TARGET_DEVICE", "").lower() == "cpu":
+        fix = "Unset VLLM_TARGET_DEVICE."
+    elif "VLLM_PLUGINS" in os.environ:
+        fix = f"Set VLLM_PLUGINS={selection.PLUGIN}."
+    else:
+        fix = "The plugin's entry point is missing: install the package with pip."
+    raise RuntimeError(f"vLLM runs on {type(current_platform).__name__}, not the plugin. {fix}")
+
+
+def device() -> str:
+    import numpy as np
+
+    from vllm_npu_spec.devices import get_device
+
+    device, sent = get_device(), np.arange(1000, dtype=np.int32)
+    device.open(0)
+    facts.update(chip=device.describe())
+    (received,) = device.copy_out([device.upload(sent) + 1])()
+    if (received != sent + 1).any():
+        raise AssertionError("Numbers that were copied to the device came back changed.")
+    return ""

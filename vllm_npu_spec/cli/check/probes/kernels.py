@@ -1,0 +1,113 @@
+"""The kernels that need no cache."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from vllm_npu_spec.cli.check.probes.compare import (
+    DEVICE,
+    DTYPE,
+    REFERENCE,
+    compare,
+    compare_kernel,
+    in_float32,
+    on_device,
+    randn,
+    remark,
+)
+from vllm_npu_spec.devices.kernels import Kernels, Routing
+from vllm_npu_spec.sampling import noise as hashing
+
+TOKENS, HIDDEN, EXPERTS = 13, 576, 16
+
+
+def rms_norm() -> str:
+    x, weight = randn(TOKENS, HIDDEN, scale=3), randn(HIDDEN)
+    by_head = randn(TOKENS, 4, 128), randn(128)
+    cases = (x, weight), by_head
+    return remark(*(compare_kernel(lambda k, *a: k.rms_norm(*a), *case, 1e-5) for case in cases))
+
+
+def add_rms_norm() -> str:
+    inputs = randn(TOKENS, HIDDEN), randn(TOKENS, HIDDEN), randn(HIDDEN), 1e-5
+    return remark(compare_kernel(lambda k, *a: k.add_rms_norm(*a), *inputs))
+
+
+def swiglu() -> str:
+    return remark(compare_kernel(lambda k, x: k.swiglu(x), randn(TOKENS, 2 * HIDDEN)))
+
+
+def rope() -> str:
+    def rotate(kernels: Kernels, at: Tensor, query: Tensor, key: Tensor, *rest: object) -> object:
+        return kernels.rope(at, query.clone(), key.clone(), *rest)  # type: ignore[arg-type]
+
+    errors = []
+    for head, rotary, neox in (64, 64, True), (128, 64, True), (64, 64, False):
+        angles = torch.rand(300, rotary // 2) * 6.28
+        table = torch.cat([angles.cos(), angles.sin()], -1).to(DTYPE)
+        inputs = torch.randint(300, (TOKENS,)), randn(TOKENS, 6 * head), randn(TOKENS, 2 * head)
+        errors.append(compare_kernel(rotate, *inputs, table, head, neox))
+    return remark(*errors)
+
+
+def linear() -> str:
+    weight, inputs = randn(384, HIDDEN, scale=HIDDEN**-0.5), (randn(TOKENS, HIDDEN), randn(384))
+    want = REFERENCE.pack_linear(weight.float())(*in_float32(inputs))
+    layer, inputs = DEVICE.kernels.pack_linear(on_device(weight)), on_device(inputs)
+    return remark(compare(lambda _: layer(*inputs), want))
+
+
+def route() -> str:
+    def weight_by_expert(kernels: Kernels, logits: Tensor, bias: Tensor | None) -> Tensor:
+        weights, ids = kernels.route(logits, replace(routing, bias=bias))
+        return torch.zeros_like(logits, dtype=torch.float32).scatter(1, ids.long(), weights)
+
+    logits = (torch.rand(TOKENS, EXPERTS).argsort() / 4 - 2).to(DTYPE)  # no ties
+    errors = []
+    for routing in (
+        Routing(4, renormalize=True),
+        Routing(4, renormalize=False, num_groups=4, top_groups=2),
+        Routing(4, True, "sigmoid", 4, 2, scale=2.5, bias=torch.randn(EXPERTS) / 10),
+    ):
+        errors.append(compare_kernel(weight_by_expert, logits, routing.bias))
+    return remark(*errors)
+
+
+def _experts(first: int, count: int) -> str:
+    matrices = randn(count, 256, 256, scale=1 / 16), randn(count, 256, 128, scale=1 / 11)
+    ids = torch.rand(TOKENS, EXPERTS).argsort()[:, :4].int()
+    ids[0] = torch.arange(4)  # With `first` above 3, this token has no expert on the rank.
+    inputs = randn(TOKENS, 256), torch.rand(TOKENS, 4) + 0.1, ids
+    gate_up, down = in_float32(matrices)
+    want = REFERENCE.pack_experts(gate_up, down, first, EXPERTS)(*in_float32(inputs))
+    gate_up, down = on_device(matrices)
+    layer, inputs = DEVICE.kernels.pack_experts(gate_up, down, first, EXPERTS), on_device(inputs)
+    return remark(compare(lambda _: layer(*inputs), want))
+
+
+def experts() -> str:
+    return _experts(0, EXPERTS)
+
+
+def remote_experts() -> str:
+    return _experts(4, 4)
+
+
+def top_k_top_p() -> str:
+    def kept(kernels: Kernels, logits: Tensor, k: Tensor, p: Tensor) -> Tensor:
+        return kernels.top_k_top_p(logits.clone(), k, p) > -torch.inf
+
+    logits = torch.rand(5, 2000).argsort() / -50.0  # no ties, and no sum close to a `p`
+    k, p = torch.tensor([2000, 1, 40, 2000, 1500]).int(), torch.tensor([1, 1, 1, 0.9, 0.6])
+    return remark(compare_kernel(kept, logits, k, p))
+
+
+def noise() -> str:
+    def draw(_: Kernels, seeds: Tensor, positions: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+        bits = hashing.keys(seeds, positions)[:, None] ^ tokens
+        return hashing.mix(bits), hashing.gumbel(bits)
+
+    seeds = torch.tensor([0, 1, -1, 2**63 - 1, -(2**63), 0x1234_5678_9ABC_DEF0])
+    positions = torch.tensor([0, 1, 2, 4095, 70_000, 262_143])
+    return remark(compare_kernel(draw, seeds, positions, hashing.mix(torch.arange(4096))))
