@@ -60,6 +60,7 @@ class NpuSpecPlatform(Platform):
         from vllm_npu_spec.config.models import check_models
         from vllm_npu_spec.config.settings import check_settings
         from vllm_npu_spec.config.speculation import check_speculation
+        from vllm_npu_spec.quantization.settle import settle_quantization
 
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_npu_spec.worker.Worker"
@@ -69,6 +70,13 @@ class NpuSpecPlatform(Platform):
         check_features(vllm_config, _device)
         check_speculation(vllm_config)
         check_models(vllm_config, _device)
+        settle_quantization(vllm_config)
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        from vllm_npu_spec.quantization.settle import check_method
+
+        check_method(quant)
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:

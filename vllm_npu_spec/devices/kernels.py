@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_npu_spec.devices import reference
+from vllm_npu_spec.devices import int8, reference
+from vllm_npu_spec.devices.int8 import Int8Weight
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
 
 Linear = Callable[[Tensor, Tensor | None], Tensor]  # (input [T, in], bias) -> [T, out]
@@ -131,6 +132,18 @@ class Kernels:
         They are experts `first` and up, of `total`. The others contribute nothing on this rank.
         """
         return lambda x, weights, ids: reference.experts(x, weights, ids, gate_up, down, first)
+
+    def int8_product(self, x: Tensor, values: Tensor) -> Tensor:
+        """The sums [T, out] of int8 [T, in] and [out, in], as int32 or float32."""
+        return int8.widened_product(x, values)
+
+    def pack_int8_linear(self, weight: Int8Weight) -> Linear:
+        return partial(int8.linear, self.int8_product, weight)
+
+    def pack_int8_experts(
+        self, gate_up: Int8Weight, down: Int8Weight, first: int, total: int
+    ) -> Experts:
+        return partial(int8.experts, self.int8_product, gate_up, down, first)
 
     def top_k_top_p(self, logits: Tensor, k: Tensor, p: Tensor) -> Tensor:
         """Set what each row's k (int32) and p exclude to -inf. May overwrite `logits`."""

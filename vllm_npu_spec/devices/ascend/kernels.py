@@ -4,6 +4,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from vllm_npu_spec.devices.ascend import int8
 from vllm_npu_spec.devices.ascend.attention import AscendAttention, causal_mask, dense_attention
 from vllm_npu_spec.devices.ascend.experts import fused_experts, fused_route, grouped_linear
 from vllm_npu_spec.devices.kernels import Experts, Kernels, PagedAttention, Routing
@@ -11,6 +12,9 @@ from vllm_npu_spec.devices.span import KVCache, Layout, Span
 
 
 class AscendKernels(Kernels):
+    pack_int8_linear = staticmethod(int8.pack_linear)
+    pack_int8_experts = staticmethod(int8.pack_experts)
+
     def __init__(self, device: torch.device) -> None:
         self._mask = causal_mask(device)
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_npu_spec.devices import reference
+from vllm_npu_spec.devices.cpu import int8
 from vllm_npu_spec.devices.cpu.ops import as_op
 from vllm_npu_spec.devices.kernels import Experts, Kernels, Linear, PagedAttention
 from vllm_npu_spec.devices.span import KVCache, Span
@@ -39,6 +40,9 @@ class CpuAttention(PagedAttention):
 
 
 class CpuKernels(Kernels):
+    int8_product = staticmethod(int8.product)
+    pack_int8_experts = staticmethod(int8.pack_experts)
+
     def plan_attention(self, span: Span) -> PagedAttention:
         return CpuAttention(span)
 

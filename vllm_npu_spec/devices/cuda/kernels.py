@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices.cuda import experts, flash, rowwise, sampling
+from vllm_npu_spec.devices.cuda import experts, flash, int8, rowwise, sampling
 from vllm_npu_spec.devices.cuda.attention import CudaAttention
 from vllm_npu_spec.devices.kernels import Kernels, PagedAttention
 from vllm_npu_spec.devices.span import Layout, Span
@@ -17,6 +17,7 @@ class CudaKernels(Kernels):
     swiglu = staticmethod(rowwise.swiglu)
     rope = staticmethod(rowwise.rope)
     pack_experts = staticmethod(experts.pack_experts)
+    int8_product = staticmethod(int8.product)
     top_k_top_p = staticmethod(sampling.top_k_top_p)
 
     def __init__(self, processors: int) -> None:

@@ -1,0 +1,75 @@
+"""W8A8 in plain torch: the function that every device computes. All of it can be captured."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Product = Callable[[Tensor, Tensor], Tensor]  # int8 [T, in] and [out, in] -> sums [T, out]
+CHUNK = 1 << 18  # weights widened at a time: few enough to stay in the cache
+
+
+@dataclass(frozen=True)
+class StaticInput:
+    """Activations become round(x / scale + offset), with values fixed by calibration."""
+
+    scale: Tensor  # [1] float32
+    offset: Tensor  # [1] int32
+    bias: Tensor  # [out] int32: added to the integer sums, to cancel the offset
+
+
+@dataclass(frozen=True)
+class Int8Weight:
+    """The tensors of experts have one more dimension in front."""
+
+    values: Tensor  # [out, in] int8
+    scale: Tensor  # [out] float32: turns a sum into a float, so it includes a static input's scale
+    static: StaticInput | None = None  # None gives each token its own symmetric scale
+
+    def expert(self, index: int) -> "Int8Weight":
+        return Int8Weight(self.values[index], self.scale[index])
+
+
+def widened_product(x: Tensor, values: Tensor) -> Tensor:
+    """Float32 is exact while the sums stay below 2 ** 24."""
+    columns, chunks = x.float().T, values.split(max(1, CHUNK // values.shape[1]))
+    return torch.cat([chunk.float() @ columns for chunk in chunks]).T.contiguous()
+
+
+def to_int8(x: Tensor) -> Tensor:
+    return x.round().clamp(-128, 127).to(torch.int8)
+
+
+def linear(product: Product, weight: Int8Weight, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    if static := weight.static:
+        sums = product(to_int8(x.float() / static.scale + static.offset), weight.values)
+        out = (sums + static.bias) * weight.scale
+    else:
+        step = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / 127
+        out = product(to_int8(x / step), weight.values) * weight.scale * step
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
+def expert(product: Product, gate_up: Int8Weight, down: Int8Weight, x: Tensor) -> Tensor:
+    gate, up = linear(product, gate_up, x).chunk(2, -1)
+    return linear(product, down, F.silu(gate) * up)
+
+
+def experts(
+    product: Product,
+    gate_up: Int8Weight,
+    down: Int8Weight,
+    first: int,
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+) -> Tensor:
+    """Static shapes, at the price of running every local expert on every token."""
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for index in range(len(down.values)):
+        share = (weights * (ids == first + index)).sum(-1, keepdim=True)
+        result = expert(product, gate_up.expert(index), down.expert(index), x)
+        out = out + torch.where(share != 0, result * share, 0)  # An unchosen one may overflow.
+    return out.to(x.dtype)

@@ -1,0 +1,1 @@
+"""W8A8 checkpoints, from ModelSlim and from compressed-tensors."""

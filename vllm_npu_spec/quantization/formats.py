@@ -1,0 +1,135 @@
+"""Read what a checkpoint holds, in terms common to both formats, and refuse all but W8A8."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+DESCRIPTION = "quant_model_description.json"
+MODELSLIM_FEATURES = {
+    "kv_cache_type": "KV-cache quantisation",
+    "kv_quant_type": "KV-cache quantisation",
+    "fa_quant_type": "attention quantisation",
+    "reduce_quant_type": "quantised communication",
+    "group_size": "per-group weight scales",
+    "is_rot_used": "a rotation before the MTP module",
+}
+# Tensor names, what they stand for, and whether that matters only if the tensor is int8.
+UNSUPPORTED_TENSORS = [
+    (r"(head|embed_tokens|eh_proj|mlp\.gate)\.weight$", "an int8 head, embedding or router", True),
+    (r"\.experts\.\D", "int8 experts stacked in one tensor", True),
+    (r"\.experts\..*\.input_scale$", "experts with static activation scales", False),
+    (r"\.div\.mul_scale$", "smoothing that is not fused into the weights", False),
+    (r"(head|kv_b_proj|mlp\.gate|\.experts\..*)\.bias$", "a bias on this layer", False),
+]
+
+
+def unsupported(model: str, what: str) -> ValueError:
+    return ValueError(
+        f"{model} uses {what}, which vllm-npu-spec does not support. Use a float checkpoint, or "
+        "one in int8 W8A8 from ModelSlim or compressed-tensors (see docs/quantization.md)."
+    )
+
+
+@dataclass(frozen=True)
+class Contents:
+    tensors: dict[str, bool]  # whether the tensor of each name is an int8 weight
+    rotated: bool  # The hidden states are in another basis than the float model's.
+
+    def check(self, model: str) -> "Contents":
+        for pattern, what, only_int8 in UNSUPPORTED_TENSORS:
+            search = re.compile(pattern).search
+            for name, is_int8 in self.tensors.items():
+                if (is_int8 or not only_int8) and search(name):
+                    raise unsupported(model, f"{what} ({name})")
+        return self
+
+
+def find_description(model: str, revision: str | None) -> dict[str, Any] | None:
+    """ModelSlim's older exporter puts the scheme in the file's name."""
+    files = sorted(Path(model).glob("quant_model_description*.json"))
+    try:
+        if files:
+            return json.loads(files[0].read_text())
+        return get_hf_file_to_dict(DESCRIPTION, model, revision)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"The {DESCRIPTION} of {model} is damaged ({error}). Download it again."
+        ) from error
+
+
+def read_modelslim(model: str, revision: str | None) -> Contents:
+    description = find_description(model, revision)
+    if description is None:
+        raise ValueError(
+            f"{model} has no {DESCRIPTION}, so ModelSlim did not make it. "
+            "Start without --quantization ascend."
+        )
+    for key, what in MODELSLIM_FEATURES.items():
+        if (value := description.get(key)) and value != -1:
+            raise unsupported(model, f"{what} ({key} {value})")
+    kinds = {name: kind for name, kind in description.items() if "." in name}
+    for name, kind in kinds.items():
+        if kind not in ("FLOAT", "W8A8", "W8A8_DYNAMIC"):
+            raise unsupported(model, f"the scheme {kind} ({name})")
+    if "quarot" in (description.get("metadata") or {}):
+        raise unsupported(model, "QuaRot rotations at run time")
+    tensors = {
+        name: kind != "FLOAT" and name.endswith(".weight")
+        for name, kind in kinds.items()
+        if ".module." not in name  # The older exporter's second copy of a norm.
+    }
+    return Contents(tensors, "quarot" in (description.get("optional") or {})).check(model)
+
+
+def read_compressed_tensors(model: str, revision: str | None, config: dict[str, Any]) -> Contents:
+    if config.get("kv_cache_scheme"):
+        raise unsupported(model, "KV-cache quantisation (kv_cache_scheme)")
+    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise unsupported(model, f"sparse storage ({sparsity})")
+    for group in (config.get("config_groups") or {}).values():
+        if fault := _fault_of(group):
+            raise unsupported(model, fault)
+    transforms = (config.get("transform_config") or {}).get("config_groups") or {}
+    for name, transform in transforms.items():
+        if any(not use["location"].startswith("weight_") for use in transform["apply"]):
+            raise unsupported(model, f"a rotation at run time (the transform {name})")
+    # The files show what `targets` and `ignore` came to, also for a router or an MTP module,
+    # which the exporter never saw as linear layers and so lists in neither.
+    headers = get_safetensors_params_metadata(model, revision=revision)
+    tensors = {
+        name: header["dtype"] == "I8" and not name.endswith("_zero_point")
+        for name, header in headers.items()
+    }
+    if not any(tensors.values()):
+        raise ValueError(
+            f"{model} has no int8 weights in safetensors files. Download it again, or export it "
+            "with save_compressed=True."
+        )
+    return Contents(tensors, bool(transforms)).check(model)
+
+
+def _fault_of(group: dict[str, Any]) -> str | None:
+    weights, inputs = group.get("weights"), group.get("input_activations")
+    if not weights or group.get("output_activations"):
+        return f"attention or output quantisation (of {group.get('targets')})"
+    sides = weights, inputs or {"num_bits": 16}
+    scheme = "W{}A{}".format(*(side.get("num_bits", 8) for side in sides))
+    if any(side.get("type", "int") != "int" for side in sides):
+        return f"the floating-point scheme {scheme} (fp{weights.get('num_bits', 8)})"
+    if not inputs or scheme != "W8A8":
+        return f"the scheme {scheme}"
+    if weights.get("strategy") not in ("channel", "tensor"):
+        return f"per-{weights.get('strategy')} weight scales"
+    if not weights.get("symmetric", True):
+        return "asymmetric weights"
+    timing, strategy = ("dynamic", "token") if inputs.get("dynamic") else ("static", "tensor")
+    if inputs.get("strategy") != strategy:
+        return f"{timing} per-{inputs.get('strategy')} activation scales"
+    if inputs.get("dynamic") and not inputs.get("symmetric", True):
+        return "asymmetric dynamic activations"
+    return None

@@ -1,0 +1,149 @@
+"""Int8 linear and expert layers: hold the checkpoint's tensors, then hand them to the device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
+
+from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.devices.int8 import Int8Weight, StaticInput
+from vllm_npu_spec.layers.experts import RoutesOnDevice, first_local_expert
+
+SHARDS: dict[Any, int] = {None: 0, "q": 0, "k": 1, "v": 2}
+
+
+def add_parameter(layer: nn.Module, name: str, data: Tensor, **attributes: Any) -> None:
+    parameter = nn.Parameter(data, requires_grad=False)
+    vars(parameter).update(attributes)
+    setattr(layer, name, parameter)
+
+
+def take(layer: nn.Module, name: str) -> Tensor:
+    """Remove a parameter, so that a device that repacks it does not hold it twice."""
+    data = getattr(layer, name).data
+    if data.is_floating_point() and data.isnan().any():
+        where = getattr(layer, "prefix", None) or layer.layer_name
+        raise ValueError(f"The checkpoint lacks a {name} for {where}. Download it again.")
+    delattr(layer, name)
+    return data
+
+
+class Int8Linear(LinearMethodBase):
+    """Each vector has a value for each output, so that fused parts can differ in any of them."""
+
+    def __init__(self, vectors: tuple[str, ...]) -> None:
+        self.vectors = vectors
+
+    def create_weights(
+        self,
+        layer: nn.Module,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        *sizes: Any,
+        weight_loader: Callable[..., None],
+        **unused: Any,
+    ) -> None:
+        self.widths, outputs = output_partition_sizes, sum(output_partition_sizes)
+        values = torch.empty(outputs, input_size_per_partition, dtype=torch.int8)
+        add_parameter(
+            layer, "weight", values, input_dim=1, output_dim=0, weight_loader=weight_loader
+        )
+
+        def load(parameter: Tensor, loaded: Tensor, shard: int | str | None = None) -> None:
+            if loaded.numel() == 1:
+                parameter.data.split(self.widths)[SHARDS.get(shard, shard)].fill_(loaded.item())
+            else:
+                weight_loader(parameter, loaded.flatten(), *([] if shard is None else [shard]))
+
+        for name in self.vectors:
+            dtype, blank = (torch.int32, 0) if name == "quant_bias" else (torch.float32, torch.nan)
+            vector = torch.full([outputs], blank, dtype=dtype)
+            add_parameter(layer, name, vector, output_dim=0, weight_loader=load)
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        if not layer.prefix.endswith("kv_b_proj"):  # MLA dequantises that one, and never calls it.
+            self.parts = [get_device().kernels.pack_int8_linear(w) for w in self._weights(layer)]
+
+    def _weights(self, layer: nn.Module) -> list[Int8Weight]:
+        """One weight, or one for each fused part if they quantise their input differently."""
+        values, loaded = take(layer, "weight"), {name: take(layer, name) for name in self.vectors}
+        if "input_scale" not in loaded:
+            return [Int8Weight(values, loaded["weight_scale"])]
+        step = loaded["input_scale"]
+        offset = loaded.get("input_offset", loaded.get("input_zero_point", step * 0)).int()
+        sums = values.sum(1, dtype=torch.int32)
+        bias = -offset * sums
+        if "quant_bias" in loaded:
+            # It holds the layer's bias and the offset's correction for whole rows. Each rank
+            # corrects its own columns, or the reduction would cancel large rounded terms.
+            split = isinstance(layer, RowParallelLinear) and layer.tp_size > 1
+            whole = tensor_model_parallel_all_reduce(sums.float()).int() if split else sums
+            if not split or layer.tp_rank == 0:
+                bias += loaded["quant_bias"] + offset * whole
+        scale = loaded["deq_scale"] if "deq_scale" in loaded else loaded["weight_scale"] * step
+        alike = (step == step[0]).all() and (offset == offset[0]).all()
+        split_up = partial(torch.split, split_size_or_sections=len(step) if alike else self.widths)
+        return [
+            Int8Weight(v, s.clone(), StaticInput(x[:1].clone(), o[:1].clone(), b.clone()))
+            for v, s, x, o, b in zip(
+                *map(split_up, (values, scale, step, offset, bias)), strict=True
+            )
+        ]
+
+    def dequantize(self, layer: nn.Module) -> Tensor:
+        values, loaded = take(layer, "weight"), {name: take(layer, name) for name in self.vectors}
+        scale = loaded.get("weight_scale")
+        if scale is None:
+            scale = loaded["deq_scale"] / loaded["input_scale"]
+        return (values * scale[:, None]).to(layer.params_dtype)
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if len(self.parts) == 1:
+            return self.parts[0](x, bias)
+        out = torch.cat([part(x, None) for part in self.parts], -1)
+        return out if bias is None else out + bias
+
+
+class Int8Experts(RoutesOnDevice, FusedMoEMethodBase):
+    def create_weights(
+        self,
+        layer: nn.Module,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        weight_loader: Callable[..., Any],
+        **unused: Any,
+    ) -> None:
+        inner = intermediate_size_per_partition
+
+        def load(
+            param: Tensor, loaded_weight: Tensor, *args: Any, shard_id: str, **more: Any
+        ) -> Any:
+            outputs = hidden_size if shard_id == "w2" else inner * self.moe.tp_size
+            column = loaded_weight.reshape(-1, 1).expand(outputs, 1)
+            return weight_loader(param, column, *args, shard_id=shard_id, **more)
+
+        for name, shape in {"w13": (2 * inner, hidden_size), "w2": (hidden_size, inner)}.items():
+            values = torch.empty(num_experts, *shape, dtype=torch.int8)
+            add_parameter(layer, f"{name}_weight", values, weight_loader=weight_loader)
+            scale = torch.full((num_experts, shape[0], 1), torch.nan, dtype=torch.float32)
+            add_parameter(
+                layer, f"{name}_weight_scale", scale, weight_loader=load, quant_method="channel"
+            )
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        gate_up, down = (
+            Int8Weight(take(layer, name), take(layer, f"{name}_scale")[..., 0])
+            for name in ("w13_weight", "w2_weight")
+        )
+        self.experts = get_device().kernels.pack_int8_experts(
+            gate_up, down, first_local_expert(layer), layer.global_num_experts
+        )
+
+    def get_fused_moe_quant_config(self, layer: nn.Module) -> None:
+        """Only vLLM's own kernels need one."""

@@ -1,0 +1,66 @@
+"""Detect a quantised checkpoint and check it against the drafter, before any weights load."""
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from vllm_npu_spec.config.heads import HEADS
+from vllm_npu_spec.quantization.formats import find_description, unsupported
+from vllm_npu_spec.quantization.loader import LOAD_FORMAT
+
+ROTATED_KEY = "matches_rotated_target"
+
+
+def check_method(method: str) -> None:
+    if method not in ("ascend", "compressed-tensors"):
+        raise unsupported("This model", f"the quantisation method {method}")
+
+
+def settle_quantization(config: VllmConfig) -> None:
+    model, spec, load = config.model_config, config.speculative_config, config.load_config
+    if model.quantization_config is not None:
+        raise unsupported(model.model, "quantisation while loading (--quantization-config)")
+    _detect(model)
+    if config.quant_config is None:
+        config.quant_config = VllmConfig.get_quantization_config(model, load)
+    quantized = config.quant_config
+    if spec and spec.method == "draft_model":
+        _detect(spec.draft_model_config)
+        quantized = VllmConfig.get_quantization_config(spec.draft_model_config, load) or quantized
+    elif spec and spec.method in HEADS:
+        _check_head(config)
+    if quantized and load.load_format in ("auto", "hf", "safetensors"):
+        load.load_format = LOAD_FORMAT
+    elif quantized and load.load_format not in (LOAD_FORMAT, "dummy"):
+        raise ValueError(
+            f"vllm-npu-spec cannot read W8A8 weights with the {load.load_format} loader. "
+            "Start without --load-format."
+        )
+
+
+def _detect(model: ModelConfig) -> None:
+    if model.quantization is None and find_description(model.model, model.revision) is not None:
+        model.quantization = "ascend"
+
+
+def _check_head(config: VllmConfig) -> None:
+    spec, target = config.speculative_config, config.quant_config
+    head = spec.draft_model_config
+    if head.model != config.model_config.model:
+        _detect(head)
+        if head.quantization or (target and spec.method == "mtp"):
+            raise ValueError(
+                f"vllm-npu-spec cannot serve the head {head.model} with this target. Use a float "
+                "Eagle head, or the MTP module in the target's own checkpoint."
+            )
+    if not target or not target.contents.rotated:
+        return
+    # ModelSlim rotates an MTP module together with its target.
+    if spec.method == "mtp" and target.get_name() == "ascend":
+        return
+    if not (get_hf_file_to_dict("config.json", head.model, head.revision) or {}).get(ROTATED_KEY):
+        raise ValueError(
+            f"{target.model} is rotated (QuaRot or the like), so the {spec.method} head "
+            f"{head.model} would misread its hidden states, and few drafts would be accepted. Use "
+            "an unrotated target, a draft model or n-gram drafting. If the head was trained on or "
+            f'rotated for this checkpoint, add "{ROTATED_KEY}": true to its config.json.'
+        )
