@@ -21,6 +21,7 @@ PAGED = ("paged_attention",)
 DENSE = ("rms_norm", "add_rms_norm", "swiglu", "rope", "linear", "write_kv", *PAGED)
 NO_MLA = "MLA models such as DeepSeek cannot run here."
 NO_MOE = "MoE models cannot run here."
+NO_INT8 = "Use a checkpoint that is not quantised."
 NO_DRAFTS = "Serve without --speculative-config."
 NO_DCP = "Serve without --decode-context-parallel-size."
 NO_GRAPHS = "Serve with --enforce-eager."
@@ -44,6 +45,8 @@ PROBES = (
         "Serve without --enable-expert-parallel.",
         ("experts", "swiglu"),
     ),
+    Probe("int8", "int8_linear", "W8A8 linear layer, dynamic and static", NO_INT8),
+    Probe("int8", "int8_experts", "W8A8 experts", NO_INT8, ("experts", "int8_linear")),
     Probe("kernels", "top_k_top_p", "top-k and top-p"),
     Probe("kernels", "noise", "the sampler's int64 hash is exact", "Use temperature 0."),
     Probe("cache", "write_kv", "KV write, for GQA and MLA"),

@@ -29,7 +29,8 @@ def load() -> None:
     try:
         import_module("torch_npu")
     except (ImportError, OSError) as error:
+        cause = str(error).partition("\n")[0].rstrip(". ")
         raise RuntimeError(
-            f"torch-npu cannot load CANN ({error}). Install CANN, then run "
-            "`source /usr/local/Ascend/ascend-toolkit/set_env.sh` in this shell."
+            f"torch-npu cannot load CANN ({cause}). Install the NPU driver and CANN, then run "
+            "`source /usr/local/Ascend/cann/set_env.sh` in this shell."
         ) from error

@@ -43,7 +43,9 @@ def new_graph() -> Graph:
     return DEVICE.new_graph({role: GraphParams(Workspace()) for role in ROLES})
 
 
-def error_of(got: Sequence[Tensor], want: Sequence[Tensor], when: str) -> float:
+def error_of(
+    got: Sequence[Tensor], want: Sequence[Tensor], when: str, limit: float = TOLERANCE
+) -> float:
     """The worst row's relative error. Integers must be equal."""
     worst = 0.0
     for actual, expected in zip(got, want, strict=True):
@@ -55,20 +57,22 @@ def error_of(got: Sequence[Tensor], want: Sequence[Tensor], when: str) -> float:
             continue
         distance = (actual.float() - expected.float()).norm(dim=-1)
         error = float((distance / expected.float().norm(dim=-1).clamp(min=1e-3)).max())
-        if not error <= TOLERANCE:
-            raise AssertionError(f"Error {error:.2g} {when}, where {TOLERANCE:g} is allowed.")
+        if not error <= limit:
+            raise AssertionError(f"Error {error:.2g} {when}, where {limit:g} is allowed.")
         worst = max(worst, error)
     return worst
 
 
-def compare(work: Callable[[RoleParams], Any], want: Any, captured: bool = True) -> float:
+def compare(
+    work: Callable[[RoleParams], Any], want: Any, captured: bool = True, limit: float = TOLERANCE
+) -> float:
     want = on_host(want)
-    error = error_of(on_host(work({})), want, "in eager mode")
+    error = error_of(on_host(work({})), want, "in eager mode", limit)
     if captured:
         graph = new_graph()
         result = graph.capture(work)
         graph.replay()
-        error = max(error, error_of(on_host(result), want, "in a graph"))
+        error = max(error, error_of(on_host(result), want, "in a graph", limit))
     return error
 
 

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 from vllm import LLM, SamplingParams
 
@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 
 @cache
-def _models() -> tuple[nn.Module, nn.Module, list[list[int]]]:
+def _models() -> tuple[LlamaForCausalLM, LlamaForCausalLM, list[list[int]]]:
     """The target, the drafter and the prompts."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 64, "vocab_size": VOCAB}
@@ -80,7 +80,7 @@ def _run(eager: bool) -> Run:
         llm.llm_engine.engine_core.shutdown()
 
 
-def _logits(model: nn.Module, prompt: list[int], output: list[int]) -> Tensor:
+def _logits(model: LlamaForCausalLM, prompt: list[int], output: list[int]) -> Tensor:
     return model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
 
 

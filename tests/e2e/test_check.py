@@ -1,0 +1,126 @@
+"""`vllm-npu-spec check` passes on a sound device, and reports each kind of planted fault."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import npu_sim
+from vllm_npu_spec.cli.check.catalogue import PROBES
+
+COMMAND = [str(Path(sys.executable).with_name("vllm-npu-spec")), "check"]
+ATTENTION = "npu_fused_infer_attention_score_v2"
+
+
+def check(*arguments, **variables):
+    """The exit status, the rows by name, and the versions."""
+    command, env = [*COMMAND, "--json", *arguments], os.environ | variables
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.stderr == ""
+    report = json.loads(done.stdout)
+    assert report["passed"] == (done.returncode == 0)
+    return done.returncode, {row["name"]: row for row in report["probes"]}, report["versions"]
+
+
+def simulated(*arguments, **variables):
+    return check(*arguments, **npu_sim.environment(), **variables)
+
+
+def not_passed(rows):
+    return {name: row["status"] for name, row in rows.items() if row["status"] != "pass"}
+
+
+def with_sabotage(folder, module, source):
+    """Variables under which `source` runs in the probes' process, as part of `module`."""
+    (folder / "sitecustomize.py").write_text(
+        "from importlib.machinery import SourceFileLoader as Loader\n"
+        "from tests.npu_sim import loader\n"
+        "loader.start()\n"
+        "run = Loader.exec_module\n"
+        "def exec_module(self, module):\n"
+        "    run(self, module)\n"
+        f"    if module.__name__ == {module!r}:\n"
+        f"        exec({source!r}, vars(module))\n"
+        "Loader.exec_module = exec_module\n"
+    )
+    variables = npu_sim.environment()
+    return variables | {"PYTHONPATH": f"{folder}{os.pathsep}{variables['PYTHONPATH']}"}
+
+
+def test_every_probe_passes_on_this_device(device):
+    status, rows, versions = check(NPU_SIM_SHARED_BLOCKS="1")
+    assert (status, not_passed(rows)) == (0, {})
+    assert list(rows) == [probe.name for probe in PROBES]
+    assert versions["device"] == device.removesuffix("-sim")
+    assert ("simulated" in versions.get("hardware", "")) == (device == "npu-sim")
+    assert {"torch", "torch-npu", "vllm", "chip"} <= set(versions)
+
+
+def test_a_wrong_kernel_fails_its_row_alone():
+    only = "--only", "rms_norm", "swiglu", "rope", "shared_blocks"
+    status, rows, _ = simulated(*only, NPU_SIM_FAULT="npu_swiglu:wrong", NPU_SIM_SHARED_BLOCKS="0")
+    assert (status, not_passed(rows)) == (1, {"swiglu": "fail", "shared_blocks": "fail"})
+    assert "in eager mode" in rows["swiglu"]["detail"]
+    assert "--no-enable-prefix-caching" in rows["shared_blocks"]["way_out"]
+
+
+@pytest.mark.slow
+def test_every_probe_passes_under_npu_sim():
+    status, rows, versions = simulated(NPU_SIM_SHARED_BLOCKS="1")
+    assert (status, not_passed(rows), len(rows)) == (0, {}, len(PROBES))
+    assert "simulated" in versions["hardware"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["hang", "crash"])
+def test_the_other_probes_go_on_after_a_lost_process(fault):
+    arguments = "--timeout", "10", "--only", "paged_attention", "slack_rows", "write_kv", "rope"
+    status, rows, _ = simulated(*arguments, NPU_SIM_FAULT=f"npu_mrope:{fault}")
+    assert (status, not_passed(rows)) == (1, {"rope": fault})
+    assert rows["slack_rows"]["status"] == "pass"
+    assert fault == "crash" or "in rope" in rows["rope"]["log"]
+
+
+@pytest.mark.slow
+def test_the_half_precision_margins_let_no_wrong_kernel_through():
+    only = "--only", "attention", "engine"
+    _, rows, _ = simulated(*only, NPU_SIM_FAULT=f"{ATTENTION}:wrong", NPU_SIM_SHARED_BLOCKS="1")
+    assert set(not_passed(rows)) == {p.name for p in PROBES if p.group in only}
+    assert "below transformers' best" in rows["graph"]["detail"]
+
+
+@pytest.mark.slow
+def test_one_key_too_many_is_caught(tmp_path):
+    source = (
+        "plan = AscendAttention.__init__\n"
+        "def late(self, span, mask):\n"
+        "    if span.kv_bounds.slack:\n"
+        "        lens = torch.minimum(span.kv_lens + 1, span.kv_bounds.device())\n"
+        "        span = Span(**vars(span) | {'kv_lens': lens})\n"
+        "    plan(self, span, mask)\n"
+        "AscendAttention.__init__ = late\n"
+    )
+    variables = with_sabotage(tmp_path, "vllm_npu_spec.devices.ascend.attention", source)
+    _, rows, _ = check("--only", "attention", **variables, NPU_SIM_SHARED_BLOCKS="1")
+    with_slack = "slack_rows", "slack_window", "slack_mla", "long_mask", "mla_lse", "event_order"
+    assert set(not_passed(rows)) == set(with_slack)
+
+
+@pytest.mark.slow
+def test_stale_draft_lengths_are_caught_though_the_text_is_right(tmp_path):
+    source = (
+        "capture = AclGraph.capture\n"
+        "def stale(self, work):\n"
+        "    result = capture(self, work)\n"
+        "    for task in self.params['draft'].tasks:\n"
+        "        task.lengths = lambda frozen=task.lengths(): frozen\n"
+        "    return result\n"
+        "AclGraph.capture = stale\n"
+    )
+    variables = with_sabotage(tmp_path, "vllm_npu_spec.devices.ascend.graph", source)
+    _, rows, _ = check("--only", "event_order", "engine", **variables)
+    assert not_passed(rows) == {"event_order": "fail", "graph": "fail"}
+    assert "of drafts were accepted" in rows["graph"]["detail"]

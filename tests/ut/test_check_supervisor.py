@@ -1,0 +1,93 @@
+"""Hangs, crashes and the report of `check`, with a stand-in for the probes and so no torch."""
+
+import json
+import os
+
+import pytest
+
+from vllm_npu_spec.cli.check import command
+from vllm_npu_spec.cli.check.catalogue import PROBES, Probe
+from vllm_npu_spec.cli.main import main
+
+SITE = """
+import os, sys, time, types
+from vllm_npu_spec.cli.check.probes import install
+
+def wrong():
+    raise AssertionError("too large")
+
+def broken():
+    raise RuntimeError("the cause")
+
+fake = sys.modules["vllm_npu_spec.cli.check.probes.fake"] = types.ModuleType("fake")
+pid = lambda: str(os.getpid())
+vars(fake).update(first=pid, second=pid, wrong=wrong, broken=broken)
+vars(fake).update(hang=lambda: time.sleep(600), crash=os.abort)
+install.device, install.stack = pid, broken
+"""
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch, capsys):
+    (tmp_path / "sitecustomize.py").write_text(SITE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+    def run(probes, *arguments):
+        monkeypatch.setattr(command, "PROBES", probes)
+        return main(["check", "--timeout", "2", *arguments]), capsys.readouterr().out
+
+    return run
+
+
+def fake(name, *needs):
+    return Probe("fake", name, f"claim of {name}", "Do this.", needs)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "detail", "logged"),
+    [
+        ("hang", "hang", "No answer in 2 s", "sitecustomize.py"),
+        ("crash", "crash", "signal 6", "Aborted"),
+        ("broken", "fail", "the cause", "Traceback"),
+    ],
+)
+def test_the_rest_go_on_in_a_fresh_process(check, fault, status, detail, logged):
+    code, out = check([fake("first"), fake(fault), fake("second")], "--json")
+    first, failed, second = json.loads(out)["probes"]
+    assert (code, first["status"], failed["status"], second["status"]) == (
+        1,
+        "pass",
+        status,
+        "pass",
+    )
+    assert detail in failed["detail"] and logged in failed["log"]
+    assert first["detail"] != second["detail"]
+    for row in first, second:
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(row["detail"]), 0)
+
+
+def test_what_needs_a_lost_probe_is_skipped(check):
+    probes = [fake("crash"), fake("first", "crash"), fake("wrong"), fake("second", "wrong")]
+    code, out = check(probes)
+    rows = [line.split()[:2] for line in out.splitlines() if "claim of" in line]
+    assert rows == [["CRASH", "crash"], ["skip", "first"], ["FAIL", "wrong"], ["pass", "second"]]
+    assert code == 1 and "too large\n      Do this." in out
+
+
+def test_a_broken_install_ends_the_run_with_no_traceback(check):
+    code, out = check([PROBES[0], fake("first")])
+    assert code == 1 and "the cause" in out and "1 fail, 1 not run" in out
+    assert "Traceback" not in out
+
+
+def test_success_exits_with_zero(check):
+    code, out = check([fake("first"), fake("wrong")], "--only", "first")
+    assert code == 0 and "PASSED" in out
+
+
+def test_a_probe_needs_only_earlier_ones():
+    names = [probe.name for probe in PROBES]
+    assert len(set(names)) == len(names)
+    assert all(set(probe.needs) <= set(names[:at]) for at, probe in enumerate(PROBES))
