@@ -3,6 +3,7 @@
 import os
 from functools import cache
 from importlib.metadata import entry_points
+from multiprocessing import current_process
 from pathlib import Path
 
 from vllm_npu_spec.log import logger
@@ -53,18 +54,22 @@ def takes_over() -> bool:
     """Never raises: vLLM would swallow the error and go on without the plugin."""
     falls_back = requested() == "auto" and not host_has_npu()
     if falls_back and vllm_has_own_platform():
-        logger.info(
+        _announce(
             "vllm-npu-spec found no Ascend NPU and leaves vLLM on its own platform. "
-            "Set %s=cuda or %s=cpu to use the plugin here.",
-            VARIABLE,
-            VARIABLE,
+            f"Set {VARIABLE}=cuda or {VARIABLE}=cpu to use the plugin here."
         )
         return False
     if falls_back:
-        logger.info("vllm-npu-spec found no Ascend NPU and uses its CPU fallback.")
+        _announce("vllm-npu-spec found no Ascend NPU and uses its CPU fallback.")
     if rivals := rival_plugins():
-        logger.warning(rivalry(rivals))
+        _announce(rivalry(rivals))
     return True
+
+
+def _announce(message: str) -> None:
+    """vLLM picks its platform before it sets up logging, so only a warning is shown."""
+    if current_process().name == "MainProcess":
+        logger.warning(message)
 
 
 def device_name() -> str:
