@@ -1,0 +1,132 @@
+"""What is not W8A8, or would ruin acceptance, is refused by name while the config is built."""
+
+import re
+
+import pytest
+from vllm import EngineArgs
+
+from tests.models import heads
+from tests.models.quantized import Source, compressed_tensors, edit_json, group, modelslim
+
+DESCRIPTION = "quant_model_description.json"
+LAYER = "model.layers.0"
+QUAROT = {"quarot": {"rotation_map": {"global_rotation": "optional/quarot.safetensors"}}}
+
+
+def configure(checkpoint, **options):
+    return EngineArgs(checkpoint.path, max_model_len=64, **options).create_engine_config()
+
+
+def refused(words):
+    return pytest.raises(ValueError, match=re.escape(words))
+
+
+def spec_of(method, checkpoint=None):
+    model = {"model": checkpoint.path} if checkpoint else {}
+    return {"speculative_config": {"method": method, "num_speculative_tokens": 2, **model}}
+
+
+def transform(location):
+    uses = [{"targets": ["Linear"], "location": location}]
+    return {"transform_config": {"config_groups": {"R1": {"type": "hadamard", "apply": uses}}}}
+
+
+def dynamic(name):
+    return "W8A8_DYNAMIC"
+
+
+def compressed(source, **changes):
+    checkpoint = compressed_tensors(source, group(["Linear"]))
+    config = {"quant_method": "compressed-tensors", "config_groups": {"0": group(["Linear"])}}
+    edit_json(checkpoint, "config.json", quantization_config=config | changes)
+    return checkpoint
+
+
+def changed(side, **changes):
+    scheme = group(["Linear"])
+    return {"config_groups": {"0": scheme | {side: scheme[side] | changes if changes else None}}}
+
+
+@pytest.fixture
+def source(zoo):
+    return Source(zoo, zoo.target(num_hidden_layers=4))
+
+
+@pytest.mark.parametrize("method", ["fp8", "awq", "gptq"])
+def test_other_methods(zoo, method):
+    checkpoint = zoo.save(zoo.target().module)
+    with refused(f"quantisation method {method}"):
+        configure(checkpoint, quantization=method)
+    edit_json(checkpoint, "config.json", quantization_config={"quant_method": method})
+    with pytest.raises(ValueError, match=rf"quantisation method \w*{method}"):
+        configure(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("entries", "words"),
+    [
+        ({f"{LAYER}.mlp.up_proj.weight": "W4A8_DYNAMIC"}, "scheme W4A8_DYNAMIC"),
+        ({f"{LAYER}.mlp.up_proj.weight": "W8A8_MIX"}, "scheme W8A8_MIX"),
+        ({"kv_cache_type": "C8"}, "KV-cache quantisation"),
+        ({"fa_quant_type": "FAKQuant"}, "attention quantisation"),
+        ({"group_size": 64}, "per-group weight scales"),
+        ({"metadata": {"quarot": {}}}, "rotations at run time"),
+        ({"lm_head.weight": "W8A8"}, "an int8 head"),
+        ({f"{LAYER}.mlp.experts.0.up_proj.input_scale": "W8A8"}, "experts with static"),
+        ({f"{LAYER}.mlp.down_proj.div.mul_scale": "FLOAT"}, "smoothing"),
+        ({f"{LAYER}.self_attn.kv_b_proj.bias": "FLOAT"}, "kv_b_proj.bias"),
+    ],
+)
+def test_modelslim_features(source, entries, words):
+    with refused(words):
+        configure(modelslim(source, dynamic, **entries))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (changed("weights", num_bits=4), "scheme W4A8"),
+        (changed("input_activations"), "scheme W8A16"),
+        (changed("weights", type="float"), "fp8"),
+        (changed("weights", strategy="group", group_size=32), "per-group weight"),
+        (changed("weights", symmetric=False), "asymmetric weights"),
+        (changed("input_activations", symmetric=False), "asymmetric dynamic"),
+        (changed("input_activations", strategy="tensor"), "dynamic per-tensor"),
+        (changed("weights"), "attention or output quantisation"),
+        ({"kv_cache_scheme": {"num_bits": 8, "type": "int"}}, "KV-cache quantisation"),
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (transform("input"), "rotation at run time"),
+    ],
+)
+def test_compressed_tensors_features(source, changes, words):
+    with refused(words):
+        configure(compressed(source, **changes))
+
+
+def test_flags_that_do_not_fit_the_checkpoint(zoo, source):
+    with refused(f"has no {DESCRIPTION}"):
+        configure(zoo.target(), quantization="ascend")
+    with refused("Start without --load-format"):
+        configure(modelslim(source, dynamic), load_format="pt")
+
+
+@pytest.mark.parametrize("format", ["ascend", "compressed-tensors"])
+def test_a_rotated_target_needs_a_matching_head(zoo, source, format):
+    if format == "ascend":
+        target = modelslim(source, dynamic, optional=QUAROT)
+    else:
+        target = compressed(source, **transform("weight_input"))
+    head = heads.specforge(zoo, target)
+    with refused("is rotated"):
+        configure(target, **spec_of("eagle3", head))
+    edit_json(head, "config.json", matches_rotated_target=True)
+    for options in ({}, spec_of("eagle3", head), spec_of("draft_model", zoo.target())):
+        assert configure(target, **options).quant_config.get_name() == format
+
+
+def test_only_modelslim_rotates_the_mtp_module_too(zoo):
+    target = modelslim(Source(zoo, *zoo.with_mtp("deepseek")), dynamic, optional=QUAROT)
+    assert configure(target, **spec_of("mtp")).quant_config.contents.rotated
+    target = compressed(Source(zoo, *zoo.with_mtp("deepseek")), **transform("weight_input"))
+    with refused("is rotated"):
+        configure(target, **spec_of("mtp"))
