@@ -10,9 +10,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices.cpu.graph import CpuGraph
 from vllm_npu_spec.devices.graph import Graph, RoleParams
 from vllm_npu_spec.devices.interface import Binding, Device
+from vllm_npu_spec.log import logger
 
 DEFAULT_CACHE_BYTES = 2 << 30
 
@@ -31,10 +31,12 @@ class CpuDevice(Device):
         return (torch.float32,)
 
     def open(self, index: int) -> None:
+        logger.info_once("Loading the CPU kernels. The first start compiles them, in about 20 s.")
         from vllm_npu_spec.devices.cpu.kernels import CpuKernels
 
         self.torch_device = torch.device("cpu")
         self.kernels = CpuKernels()
+        self._pool: dict[tuple[int, int], torch.UntypedStorage] = {}
 
     def describe(self) -> str:
         return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
@@ -72,4 +74,9 @@ class CpuDevice(Device):
         return stop
 
     def new_graph(self, params: RoleParams) -> Graph:
-        return CpuGraph(params)
+        from vllm_npu_spec.devices.cpu.graph import CpuGraph
+
+        return CpuGraph(params, self._pool)
+
+    def release_graphs(self) -> None:
+        self._pool = {}

@@ -1,38 +1,81 @@
-"""Record the operator calls of a step, and replay them without the Python that made them."""
+"""Record the operator calls of a step, and replay them without the Python that made them.
 
+As on a card, every address is fixed at capture. Views and allocations are then no work at all,
+and a replay is a list of kernels with their arguments already bound.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from vllm_npu_spec.devices.cpu.ops import COMPILED, as_arrays, follow_torch_threads
 from vllm_npu_spec.devices.cpu.strict import NoHostMethods, check_op
 from vllm_npu_spec.devices.graph import Graph, Result, RoleParams
 
+aten = torch.ops.aten
+ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 
-@dataclass(frozen=True, slots=True)
-class Value:
-    """Stands for a tensor that an earlier call of the tape computes."""
+# Memory for intermediate tensors, which all graphs share, by (size class, index in the class).
+Pool = dict[tuple[int, int], UntypedStorage]
 
-    index: int
+
+@dataclass(slots=True)
+class Buffer:
+    """The memory behind some tensors of a capture."""
+
+    storage: UntypedStorage
+    first_call: int | None  # None for memory that outlives a replay
+    last_call: int = 0
+
+
+@dataclass(slots=True)
+class View:
+    """A tensor as it was when a call took it."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]  # offset, shape and strides
 
 
 @dataclass(slots=True)
 class Call:
-    op: Callable[..., Any]
-    args: list[Any]  # any tensor here predates the capture, and is held by reference
+    op: Any
+    args: list[Any]
     kwargs: dict[str, Any]
-    results: list[int]  # where the returned tensors go
-    last_uses: list[int] = field(default_factory=list)
+    results: dict[int, View]  # where the new ones among the returned tensors go
+
+    def bind(self) -> Callable[[], object]:
+        op, args = self.op, thaw(self.args)
+        if op in COMPILED:
+            return partial(COMPILED[op], *as_arrays(args))
+        run = partial(op, *args, **{name: thaw(arg) for name, arg in self.kwargs.items()})
+        places = {index: thaw(view) for index, view in self.results.items()}
+
+        def run_and_wait() -> None:
+            result = run()
+            work = result[-1] if isinstance(result, tuple) else result
+            if work is not None:
+                work.wait()
+
+        def run_and_store() -> None:
+            results = tensors_in(run())
+            for index, place in places.items():
+                place.copy_(results[index])
+
+        return run_and_wait if op.namespace == "c10d" else run_and_store if places else run
 
 
-def resolve(arg: Any, values: list[Any]) -> Any:
-    if type(arg) is Value:
-        return values[arg.index]
-    return [resolve(item, values) for item in arg] if type(arg) is list else arg
+def thaw(arg: Any) -> Any:
+    if type(arg) is View:
+        return torch.empty(0, dtype=arg.dtype).set_(arg.buffer.storage, *arg.geometry)
+    return [thaw(item) for item in arg] if type(arg) is list else arg
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -41,24 +84,11 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def waited(collective: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        result = collective(*args, **kwargs)
-        work = result[-1] if isinstance(result, tuple) else result
-        if work is not None:
-            work.wait()
-        return result
-
-    return run
-
-
 class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.tensors: list[Tensor] = []  # kept alive, so that their ids stay unique
-        self.values: dict[int, Value] = {}
-        self.last_use: dict[int, Call] = {}
+        self.buffers: dict[UntypedStorage, Buffer] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -66,55 +96,68 @@ class Recorder(TorchDispatchMode):
             with self:
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
         check_op(op, args, kwargs)
-        call = Call(waited(op) if op.namespace == "c10d" else op, [], {}, [])
-        call.args = [self._freeze(arg, call) for arg in args]
-        call.kwargs = {name: self._freeze(arg, call) for name, arg in kwargs.items()}
+        call = Call(op, self._freeze(args), {k: self._freeze(v) for k, v in kwargs.items()}, {})
         result = op(*args, **kwargs)
-        for tensor in tensors_in(result):
-            call.results.append(len(self.tensors))
-            self.values[id(tensor)] = Value(len(self.tensors))
-            self.last_use[len(self.tensors)] = call
-            self.tensors.append(tensor)
-        self.calls.append(call)
+        for index, tensor in enumerate(tensors_in(result)):
+            storage = tensor.untyped_storage()
+            if storage not in self.buffers:
+                self.buffers[storage] = Buffer(storage, len(self.calls))
+                call.results[index] = self._freeze(tensor)
+        writes = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
+        is_view = op.namespace == "aten" and result is not None and not (call.results or writes)
+        if not is_view and op.overloadpacket not in ALLOCATIONS:
+            self.calls.append(call)
         return result
 
-    def _freeze(self, arg: Any, call: Call) -> Any:
+    def _freeze(self, arg: Any) -> Any:
         if isinstance(arg, list | tuple):
-            return [self._freeze(item, call) for item in arg]
-        if isinstance(arg, Tensor) and (value := self.values.get(id(arg))):
-            self.last_use[value.index] = call
-            return value
-        return arg
+            return [self._freeze(item) for item in arg]
+        if not isinstance(arg, Tensor):
+            return arg
+        storage = arg.untyped_storage()
+        buffer = self.buffers.get(storage) or self.buffers.setdefault(
+            storage, Buffer(storage, None)
+        )
+        buffer.last_call = len(self.calls)
+        return View(buffer, arg.dtype, (arg.storage_offset(), arg.shape, arg.stride()))
+
+
+def move_to_pool(buffers: list[Buffer], pool: Pool) -> None:
+    """Buffers that are never in use at the same time get the same memory."""
+    holders: dict[int, list[Buffer]] = defaultdict(list)
+    for buffer in buffers:
+        if buffer.first_call is None:
+            continue
+        size = 1 << (buffer.storage.nbytes() - 1).bit_length()
+        peers = holders[size]
+        free = (i for i, peer in enumerate(peers) if peer.last_call < buffer.first_call)
+        index = next(free, len(peers))
+        peers[index : index + 1] = [buffer]
+        if (size, index) not in pool:
+            pool[size, index] = UntypedStorage(size)
+        buffer.storage = pool[size, index]
 
 
 class CpuGraph(Graph):
-    """Intermediate tensors are made anew in each replay, so an idle graph holds little memory."""
+    def __init__(self, params: RoleParams, pool: Pool) -> None:
+        super().__init__(params)
+        self._pool = pool
+        self._bound: list[Callable[[], object]] | None = None
 
     def capture(self, work: Callable[[RoleParams], Result]) -> Result:
         with NoHostMethods(), Recorder() as recorder:
             result = work(self.params)
-        self._calls, self._num_values = recorder.calls, len(recorder.tensors)
-        self._outputs = [
-            (tensor, recorder.values[id(tensor)].index)
-            for tensor in tensors_in(result)
-            if id(tensor) in recorder.values
-        ]
-        kept = {index for _, index in self._outputs}
-        for index, call in recorder.last_use.items():
-            if index not in kept:
-                call.last_uses.append(index)
+        for tensor in tensors_in(result):
+            if buffer := recorder.buffers.get(tensor.untyped_storage()):
+                buffer.first_call = None
+        move_to_pool(list(recorder.buffers.values()), self._pool)
+        self._calls, self._bound = recorder.calls, None
         return result
 
+    @torch.inference_mode()
     def replay(self) -> None:
-        values: list[Any] = [None] * self._num_values
-        for call in self._calls:
-            args = [resolve(arg, values) for arg in call.args]
-            kwargs = {name: resolve(arg, values) for name, arg in call.kwargs.items()}
-            result = call.op(*args, **kwargs)
-            if call.results:
-                for index, tensor in zip(call.results, tensors_in(result), strict=True):
-                    values[index] = tensor
-            for index in call.last_uses:
-                values[index] = None
-        for tensor, index in self._outputs:
-            tensor.copy_(values[index])
+        if self._bound is None:  # Most graphs are never replayed, so start-up does not bind them.
+            self._bound = [call.bind() for call in self._calls]
+        follow_torch_threads()
+        for run in self._bound:
+            run()

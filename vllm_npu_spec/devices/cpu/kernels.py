@@ -4,10 +4,14 @@ import torch
 from torch import Tensor
 
 from vllm_npu_spec.devices import reference
-from vllm_npu_spec.devices.cpu import int8
+from vllm_npu_spec.devices.cpu import int8, rowwise
+from vllm_npu_spec.devices.cpu.attention import CpuAttention
+from vllm_npu_spec.devices.cpu.matmul import PackedLinear, WeightMemory
 from vllm_npu_spec.devices.cpu.ops import as_op
 from vllm_npu_spec.devices.kernels import Experts, Kernels, Linear, PagedAttention
 from vllm_npu_spec.devices.span import KVCache, Span
+
+SERIAL_LIMIT = 1 << 20  # elements; the row kernels use one thread, and torch's use all
 
 
 def filter_rows(logits: Tensor, k: Tensor, p: Tensor) -> None:
@@ -17,43 +21,73 @@ def filter_rows(logits: Tensor, k: Tensor, p: Tensor) -> None:
         logits[rows] = Kernels().top_k_top_p(logits[rows], k[rows], p[rows])
 
 
-_paged_attention = as_op(reference.paged_attention)
 _write_kv = as_op(reference.write_kv, mutates=("key_pages", "value_pages"))
 _experts = as_op(reference.experts)
 _filter_rows = as_op(filter_rows, mutates=("logits",))
 
 
-class CpuAttention(PagedAttention):
-    def __call__(
-        self,
-        query: Tensor,
-        cache: KVCache,
-        scale: float,
-        *,
-        query_rope: Tensor | None = None,
-        window: int | None = None,
-        with_lse: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        span = self.span
-        pages = *cache, span.block_table, span.layout.starts, span.kv_lens
-        return _paged_attention(query, query_rope, *pages, scale, span.causal, window)
+def _suits_rowwise(*tensors: Tensor) -> bool:
+    return tensors[0].numel() <= SERIAL_LIMIT and all(x.dtype == torch.float32 for x in tensors)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return (x if x.dim() == 2 else x.reshape(-1, x.shape[-1])).contiguous()
 
 
 class CpuKernels(Kernels):
     int8_product = staticmethod(int8.product)
     pack_int8_experts = staticmethod(int8.pack_experts)
 
+    def __init__(self) -> None:
+        self._weight_memory = WeightMemory()
+
     def plan_attention(self, span: Span) -> PagedAttention:
         return CpuAttention(span)
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
-        _write_kv(key, value, *cache, slots)
+        if _suits_rowwise(key, value):
+            rowwise.write_pages(cache.key, key, slots)
+            rowwise.write_pages(cache.value, value, slots)
+        else:
+            _write_kv(key, value, *cache, slots)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if not _suits_rowwise(x, weight):
+            return super().rms_norm(x, weight, eps)
+        out = x.new_empty(x.shape)
+        rowwise.rms_norm(_rows(out), _rows(x), weight, eps)
+        return out
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        if not _suits_rowwise(x, residual, weight):
+            return super().add_rms_norm(x, residual, weight, eps)
+        out, total = x.new_empty(x.shape), x.new_empty(x.shape)
+        rowwise.add_rms_norm(*map(_rows, (out, total, x, residual)), weight, eps)
+        return out, total
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        if not _suits_rowwise(x):
+            return super().swiglu(x)
+        out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+        rowwise.swiglu(_rows(out), _rows(x))
+        return out
+
+    def rope(
+        self, positions: Tensor, query: Tensor, key: Tensor, table: Tensor, head: int, neox: bool
+    ) -> tuple[Tensor, Tensor]:
+        if not _suits_rowwise(query, key, table):
+            return super().rope(positions, query, key, table, head, neox)
+        rotated = query.new_empty(query.shape), key.new_empty(key.shape)
+        for out, x in zip(rotated, (query, key), strict=True):
+            rowwise.rope(out, x, positions, table, head, int(neox))
+        return rotated
 
     def pack_linear(self, weight: Tensor) -> Linear:
-        if weight.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+        if weight.dtype not in (torch.float32, torch.bfloat16):
             return super().pack_linear(weight)
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 4)
-        return lambda x, bias: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+        return PackedLinear(weight, self._weight_memory)
 
     def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
         return lambda x, weights, ids: _experts(x, weights, ids, gate_up, down, first)

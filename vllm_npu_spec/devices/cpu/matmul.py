@@ -1,0 +1,68 @@
+"""Matmul that reads each weight once, as fast as memory gives it, for several rows as for one.
+
+Library kernels take far longer for four rows than for one, and then speculation cannot pay.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numba import prange
+from torch import Tensor
+
+from vllm_npu_spec.devices.cpu.ops import compiled_op
+from vllm_npu_spec.devices.cpu.tile import LANES, multiply
+
+ROW_CHUNK = 96  # keeps a long prefill's input in cache while the panels pass
+CHUNK_BYTES = 64 << 20
+LINE = 64
+
+
+@compiled_op(
+    "f4[:, ::1], f4[:, ::1], f4[:, :, ::1]", "f4[:, ::1], f4[:, ::1], i2[:, :, ::1]", parallel=True
+)
+def matmul(out: np.ndarray, x: np.ndarray, panels: np.ndarray) -> None:
+    for first in range(0, len(x), ROW_CHUNK):
+        for panel in prange(len(panels)):
+            sums = out[first : first + ROW_CHUNK, panel * LANES : (panel + 1) * LANES]
+            for row in range(len(sums)):
+                for lane in range(LANES):
+                    sums[row, lane] = 0
+            multiply(sums, x[first : first + ROW_CHUNK], panels[panel])
+
+
+class WeightMemory:
+    """Cuts weights from large NumPy arrays, which get huge pages where single weights would not."""
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def take(self, nbytes: int) -> Tensor:
+        if len(self._rest) < nbytes + LINE:
+            self._rest = np.empty(max(CHUNK_BYTES, nbytes + LINE), np.uint8)
+        start = -self._rest.ctypes.data % LINE
+        taken, self._rest = self._rest[start : start + nbytes], self._rest[start + nbytes :]
+        return torch.from_numpy(taken)
+
+
+class PackedLinear:
+    """A float32 or bfloat16 weight as panels [out / LANES, in, LANES]. Sums are float32."""
+
+    def __init__(self, weight: Tensor, memory: WeightMemory) -> None:
+        self.width, depth = weight.shape
+        if self.width % LANES:
+            weight = F.pad(weight, (0, 0, 0, -self.width % LANES))
+        if weight.dtype == torch.bfloat16:
+            weight = weight.view(torch.int16)
+        self.panels = memory.take(weight.nbytes).view(weight.dtype).view(-1, depth, LANES)
+        self.panels.copy_(weight.unflatten(0, (-1, LANES)).mT)
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if x.dim() != 2:
+            return self(x.reshape(-1, x.shape[-1]), bias).view(*x.shape[:-1], self.width)
+        out = torch.empty((x.shape[0], self.panels.shape[0] * LANES), dtype=torch.float32)
+        matmul(out, (x if x.dtype == torch.float32 else x.float()).contiguous(), self.panels)
+        if self.width % LANES:
+            out = out[:, : self.width].contiguous()
+        if bias is not None:
+            out += bias
+        return out if x.dtype == torch.float32 else out.to(x.dtype)

@@ -1,0 +1,100 @@
+"""The inner loop of matmul and attention: a few rows times a panel of 16 columns.
+
+It is written in LLVM's vector types, which compile to the host's own SIMD. Each output is summed
+in one fixed order, so a row's result does not depend on the rows beside it.
+
+numba renews a cached kernel only when the kernel's own file changes: after an edit here, delete
+`__pycache__`.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+LANES = 16
+MAX_ROWS = 6  # Their sums fill 12 of AVX2's 16 registers.
+PREFETCH_BYTES = 3072
+
+FLOAT, INT, BYTES = ir.FloatType(), ir.IntType(32), ir.IntType(8).as_pointer()
+FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
+
+
+@intrinsic(prefer_literal=True)
+def _tile(typing: Any, out: Any, x: Any, panel: Any, first: Any, rows: Any) -> Any:
+    """`multiply` for `rows` rows, a constant, from `first` on."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        arrays = [
+            context.make_array(kind)(context, builder, value)
+            for kind, value in zip((out, x, panel), args, strict=False)
+        ]
+        outs, xs, columns = arrays
+
+        def at(array: Any, indices: list[Any], kind: Any) -> Any:
+            address = builder.bitcast(array.data, BYTES)
+            for axis, index in enumerate(indices):
+                stride = builder.extract_value(array.strides, axis)
+                address = builder.gep(address, [builder.mul(index, stride)])
+            return builder.bitcast(address, kind.as_pointer())
+
+        def call(name: str, result: Any, *operands: Any) -> Any:
+            kind = ir.FunctionType(result, [operand.type for operand in operands])
+            function = cgutils.get_or_insert_function(builder.module, kind, name)
+            return builder.call(function, operands)
+
+        def load_columns(k: Any) -> Any:
+            if panel.dtype == types.float32:
+                return builder.load(at(columns, [k], FLOATS), align=4)
+            bits = builder.load(at(columns, [k], ir.VectorType(ir.IntType(16), LANES)), align=2)
+            widened = builder.shl(builder.zext(bits, INTS), INTS([16] * LANES))
+            return builder.bitcast(widened, FLOATS)
+
+        indices = [builder.add(args[3], args[3].type(i)) for i in range(rows.literal_value)]
+        places = [at(outs, [row], FLOATS) for row in indices]
+        sums = [cgutils.alloca_once_value(builder, builder.load(p, align=4)) for p in places]
+        with cgutils.for_range(builder, builder.extract_value(xs.shape, 1)) as loop:
+            ahead = builder.gep(at(columns, [loop.index], BYTES.pointee), [INT(PREFETCH_BYTES)])
+            call("llvm.prefetch.p0", ir.VoidType(), ahead, INT(0), INT(3), INT(1))
+            right = load_columns(loop.index)
+            for row, total in zip(indices, sums, strict=True):
+                scalar = builder.load(at(xs, [row, loop.index], FLOAT))
+                left = builder.insert_element(FLOATS(None), scalar, INT(0))
+                left = builder.shuffle_vector(left, left, INTS(None))
+                added = call(f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, builder.load(total))
+                builder.store(added, total)
+        for place, total in zip(places, sums, strict=True):
+            builder.store(builder.load(total), place, align=4)
+
+    if isinstance(rows, types.IntegerLiteral):
+        return types.void(out, x, panel, types.intp, rows), emit
+    return None
+
+
+@njit(fastmath=False)
+def multiply(out: np.ndarray, x: np.ndarray, panel: np.ndarray) -> None:
+    """out [M, LANES] += x [M, K] @ panel [K, LANES], which is float32 or bfloat16 as int16.
+
+    The rows of `out` and `panel` must be contiguous; `x` may have any strides.
+    """
+    first = 0
+    while first < len(x):
+        left = len(x) - first
+        # Two even tiles beat a full one and a thin one, whose few sums wait on each other.
+        rows = (left + 1) // 2 if MAX_ROWS < left < 2 * MAX_ROWS else min(left, MAX_ROWS)
+        if rows == 6:
+            _tile(out, x, panel, first, 6)
+        elif rows == 5:
+            _tile(out, x, panel, first, 5)
+        elif rows == 4:
+            _tile(out, x, panel, first, 4)
+        elif rows == 3:
+            _tile(out, x, panel, first, 3)
+        elif rows == 2:
+            _tile(out, x, panel, first, 2)
+        else:
+            _tile(out, x, panel, first, 1)
+        first += rows
