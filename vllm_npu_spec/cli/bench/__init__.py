@@ -1,0 +1,1 @@
+"""`vllm-npu-spec bench`: one workload, run several ways and by peers."""

@@ -1,0 +1,113 @@
+"""The plugin's worker, which also times the host's share of a step and works out its floor."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from vllm_npu_spec.attention.cache import attention_layers
+from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.runner.output import StepOutput
+from vllm_npu_spec.runner.runner import Runner
+from vllm_npu_spec.worker import Worker
+
+PROBE_BYTES = 2 << 30
+
+
+class TimedRunner(Runner):
+    busy_seconds = 0.0  # with the launch, but without waiting for the device
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.busy_seconds += time.perf_counter() - started
+
+    def launch(self, schedule: SchedulerOutput, grammar: GrammarOutput | None) -> Any:
+        with self.busy():
+            return TimedOutput(super().launch(schedule, grammar), self.busy)
+
+
+@dataclass
+class TimedOutput(AsyncModelRunnerOutput):
+    output: StepOutput
+    busy: Callable[[], Any]
+
+    def get_output(self) -> ModelRunnerOutput:
+        arrays = self.output.wait()
+        ready = replace(self.output, wait=lambda: arrays)
+        with self.busy():
+            return ready.get_output()
+
+    def get_kv_connector_output(self) -> None:
+        """KV connectors are refused at start-up."""
+
+
+class TimedWorker(Worker):
+    runner: TimedRunner
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        self.runner = TimedRunner(get_device(), self.vllm_config, self.runner.step)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        with self.runner.busy():
+            return super().execute_model(scheduler_output)
+
+    def clocks(self) -> dict[str, float]:
+        launch = self.runner.launch_seconds
+        host = self.runner.busy_seconds - launch
+        return {**self.runner.stats, "launch_seconds": launch, "host_seconds": host}
+
+    def facts(self) -> dict[str, Any]:
+        """Of this rank. Byte counts are what one step with all its drafts must read."""
+        device, step, model = get_device(), self.runner.step, self.model_config
+        k, drafter = self.vllm_config.num_speculative_tokens, step.proposer and step.proposer.model
+        passes = [(step.target.model, 1), *([(drafter, k)] if drafter else [])]
+        facts = {"device": device.describe(), "dtype": str(model.dtype).removeprefix("torch.")}
+        sizes = {"k": k, "threads": torch.get_num_threads(), "used_bytes": device.used_bytes()}
+        if model.is_moe or model.quantization:  # What they read depends on routing and formats.
+            return facts | sizes
+        weights = sum(n * _weights_read(module) for module, n in passes)
+        if drafter and self.speculative_config.uses_aux_hidden_states:
+            weights -= (k - 1) * _weights_read(drafter.get_submodule("model.fc"))
+        keys = sum(
+            n * layer.num_kv_heads * (layer.head_size + layer.head_size_v)
+            for module, n in passes
+            for layer in attention_layers(module)
+        )
+        shards, size = self.parallel_config.decode_context_parallel_size, model.dtype.itemsize
+        sizes |= {"weight_bytes": weights * size, "kv_bytes_a_token": keys * size // shards}
+        return facts | sizes | {"bandwidth": _bandwidth(min(weights * size, PROBE_BYTES))}
+
+
+def _weights_read(model: nn.Module) -> int:
+    linears = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
+    count = sum(
+        getattr(layer, "input_size_per_partition", layer.input_size)
+        * getattr(layer, "output_size_per_partition", layer.output_size)
+        for layer in linears
+    )
+    head = getattr(model, "lm_head", None)
+    return count + (head.num_embeddings_per_partition * head.embedding_dim if head else 0)
+
+
+def _bandwidth(nbytes: int) -> float:
+    """Bytes a second: the best of several plain reads."""
+    device, rates = get_device(), []
+    data = device.zeros((nbytes // 4,), torch.float32).fill_(1)
+    for _ in range(5):
+        device.synchronize()
+        started = time.perf_counter()
+        for _ in range(3):
+            data.sum()
+        device.synchronize()
+        rates.append(3 * nbytes / (time.perf_counter() - started))
+    return max(rates)
