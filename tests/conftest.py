@@ -1,5 +1,6 @@
 """`--device` picks the device for this whole process, since vLLM settles its platform once."""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import npu_sim
+from tests.processes import process_group
 
 DEVICES = ("cpu", "npu-sim", "cuda", "npu")
 ENVIRONMENT = {
@@ -46,3 +48,33 @@ def zoo(tmp_path_factory):
     from tests.models.zoo import Zoo
 
     return Zoo(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def plugin_log(caplog):
+    """vLLM's loggers do not reach the root logger, where pytest listens."""
+    logger = logging.getLogger("vllm.npu_spec")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def npu_sim_suite(request, tmp_path_factory):
+    """Start the npu-sim run at once, beside this one; `test_npu_sim.py` waits for it at the end."""
+    if not any("test_npu_sim.py" in item.nodeid for item in request.session.items):
+        yield None
+        return
+    log = tmp_path_factory.mktemp("npu-sim") / "pytest.log"
+    command = [sys.executable, "-m", "pytest", "tests/npu_sim/selftest", "tests/e2e", "-q"]
+    command += ["--device", "npu-sim", "-m", request.config.getoption("-m"), "--tb=short"]
+    with process_group([*command, "--show-capture=no", "-p", "no:cacheprovider"], {}, log) as child:
+        yield child, log
+
+
+def pytest_collection_modifyitems(config, items):
+    """The npu-sim run comes last, and only if no device was named."""
+    waiters = [item for item in items if "test_npu_sim.py" in item.nodeid]
+    items[:] = [item for item in items if item not in waiters]
+    if os.environ["TEST_DEVICE"] == "cpu" and not config.getoption("--device"):
+        items += waiters

@@ -7,11 +7,12 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.devices.selection import VARIABLE, check_requested
+from vllm_npu_spec.devices.selection import VARIABLE, check_requested, check_torch_npu
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+check_torch_npu()
 _device = get_device()
 
 
@@ -22,6 +23,8 @@ class NpuSpecPlatform(Platform):
     dist_backend = _device.binding.dist_backend
     device_control_env_var = _device.visible_devices_variable
     ray_device_key = _device.ray_resource
+    # Ray must not hide the other devices from a worker: collectives need to see them.
+    ray_noset_device_env_vars = [f"RAY_EXPERIMENTAL_NOSET_{device_control_env_var}"]  # noqa: RUF012
     simple_compile_backend = "eager"
 
     @property

@@ -13,6 +13,7 @@ from vllm.distributed import (
     init_distributed_environment,
 )
 from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.profiler.wrapper import create_worker_profiler
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -35,6 +36,8 @@ class Worker(WorkerBase):
 
     def init_device(self) -> None:
         parallel, device = self.parallel_config, get_device()
+        if parallel.assigned_physical_gpu_ids is not None:
+            set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
         index = parallel.get_local_gpu_index(self.local_rank)
         device.open(current_platform.logical_device_id_to_visible_device_id(index))
         self.device = device.torch_device

@@ -24,6 +24,13 @@ def drafted_by(checkpoint, k, method="draft_model", **more):
     return {"method": method, "model": checkpoint.path, "num_speculative_tokens": k, **more}
 
 
+def with_good_drafter(zoo, family, k):
+    """A target, and the config of a drafter that is often but not always right."""
+    if family in ("deepseek", "glm4_moe"):
+        return zoo.with_mtp(family, True)[0], {"method": "mtp", "num_speculative_tokens": k}
+    return zoo.target(family), drafted_by(zoo.noisy(family), k)
+
+
 @contextmanager
 def engine(checkpoint, spec=None, batch_sizes=(2, 4), **options):
     width = 1 + (spec or {}).get("num_speculative_tokens", 0)

@@ -20,6 +20,7 @@ class Zoo:
         self._folders = (root / f"model-{i}" for i in count())
         self.target = cache(self._target)
         self.noisy = cache(self._noisy)
+        self.with_mtp = cache(self._with_mtp)
 
     def folder(self):
         folder = next(self._folders)
@@ -34,6 +35,12 @@ class Zoo:
 
     def _target(self, family="llama", **changes):
         return self.save(make_target(family, **changes))
+
+    def _with_mtp(self, family, trained=False, **changes):
+        """Return the checkpoint and its MTP module's reference."""
+        from tests.models.mtp import save_with_mtp
+
+        return save_with_mtp(self, family, trained, **changes)
 
     @torch.no_grad()
     def _noisy(self, family="llama", **changes):

@@ -43,7 +43,7 @@ class Device(ABC):
     binding: Binding
     dtypes: tuple[torch.dtype, ...]
     visible_devices_variable = "VLLM_NPU_SPEC_VISIBLE_DEVICES"
-    ray_resource = ""
+    ray_resource = "GPU"  # Ray numbers only accelerators, so CPU workers use logical GPUs.
     block_size: int  # tokens a page, unless the user picks another of `block_sizes`
     block_sizes: tuple[int, ...]
     max_graph_requests: int  # the largest batch that is captured by default

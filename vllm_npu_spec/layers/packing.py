@@ -26,9 +26,17 @@ class PackedMethod(UnquantizedEmbeddingMethod):
         return self.linear(x, bias)
 
 
-def float_weight(layer: nn.Module) -> Tensor:
-    dequantize = getattr(layer.quant_method, "dequantize", None)
-    return layer.weight.data if dequantize is None else dequantize(layer)
+def release(layer: nn.Module) -> None:
+    """Drop a weight that lives on in another form. vLLM's routers still read its dtype."""
+    layer.weight = nn.Parameter(torch.empty(0, dtype=layer.weight.dtype), requires_grad=False)
+
+
+def take_float_weight(layer: nn.Module) -> Tensor:
+    if dequantize := getattr(layer.quant_method, "dequantize", None):
+        return dequantize(layer)
+    weight = layer.weight.data
+    release(layer)
+    return weight
 
 
 def pack_weights(kernels: Kernels, models: Sequence[nn.Module], config: ModelConfig) -> None:
@@ -36,7 +44,7 @@ def pack_weights(kernels: Kernels, models: Sequence[nn.Module], config: ModelCon
     layers = [item for model in models for item in model.named_modules(remove_duplicate=False)]
     for _, layer in layers:
         if isinstance(layer, LatentAttention):
-            layer.absorb(float_weight(layer.parts.kv_b_proj))
+            layer.absorb(take_float_weight(layer.parts.kv_b_proj))
         elif isinstance(layer, DeviceRope):
             layer.cos_sin_cache = layer.cos_sin_cache.to(config.dtype)
     for name, layer in layers:
@@ -45,8 +53,7 @@ def pack_weights(kernels: Kernels, models: Sequence[nn.Module], config: ModelCon
             continue
         # For a head of another dtype, vLLM reads the weight itself.
         is_head = name.endswith("head") and config.head_dtype == config.dtype
-        if is_head or isinstance(layer, LinearBase):
+        if (is_head or isinstance(layer, LinearBase)) and layer.weight.numel():
             layer.quant_method = PackedMethod(kernels.pack_linear(layer.weight.data))
             if isinstance(layer, LinearBase | ParallelLMHead):
-                released = torch.empty(0, dtype=layer.weight.dtype)
-                layer.weight = nn.Parameter(released, requires_grad=False)
+                release(layer)

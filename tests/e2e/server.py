@@ -1,0 +1,73 @@
+"""Run `vllm serve` on the loopback address."""
+
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+
+from tests.processes import process_group
+
+START_SECONDS = 600
+REQUEST_SECONDS = 120
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    log: Path
+
+    @property
+    def client(self):
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", timeout=REQUEST_SECONDS, max_retries=0
+        )
+
+    def get(self, path):
+        with urllib.request.urlopen(self.url + path, timeout=30) as response:
+            return response.read().decode()
+
+    def metric(self, name):
+        """One value for each set of labels."""
+        return [float(v) for v in re.findall(rf"^{name}{{.*}} (\S+)$", self.get("/metrics"), re.M)]
+
+    def wait_until_ready(self):
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError):
+                self.get("/health")
+                return self
+            time.sleep(0.5)
+        raise AssertionError(f"The server did not start:\n{self.log.read_text()[-6000:]}")
+
+
+@contextmanager
+def launch(folder, *arguments, env=None):
+    """Does not wait for the server."""
+    port = free_port()
+    log = folder / f"server-{port}.log"
+    command = [Path(sys.executable).with_name("vllm"), "serve", *map(str, arguments)]
+    if "--headless" not in arguments:
+        command += ["--host", "127.0.0.1", "--port", str(port)]
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | (env or {})
+    with process_group(command, env, log) as process:
+        yield Server(process, f"http://127.0.0.1:{port}", log)
+
+
+@contextmanager
+def serve(folder, *arguments, env=None):
+    with launch(folder, *arguments, env=env) as server:
+        yield server.wait_until_ready()

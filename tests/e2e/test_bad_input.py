@@ -1,0 +1,181 @@
+"""Bad input gives one message with the cause and the fix, before weights load where it can."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+from vllm import EngineArgs
+
+from tests.e2e.engine import DEVICE, DTYPE, drafted_by, engine
+from tests.models import heads
+from vllm_npu_spec.config.settings import Settings
+
+
+def configure(model, **options):
+    """All that precedes the loading of weights."""
+    options = {"dtype": DTYPE, "max_model_len": 256} | options
+    return EngineArgs(getattr(model, "path", model), **options).create_engine_config()
+
+
+def edited(zoo, checkpoint, **changes):
+    folder = shutil.copytree(checkpoint.path, zoo.folder(), dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(enable_lora=True), "LoRA. Start without --enable-lora"),
+        (dict(pipeline_parallel_size=2), "pipeline parallelism. Start without"),
+        (dict(kv_cache_dtype="fp8"), "dtype fp8. Start without --kv-cache-dtype"),
+        (
+            dict(kv_transfer_config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}),
+            "KV connectors. Start without",
+        ),
+        (dict(runner="pooling", convert="embed"), "pooling models"),
+        (dict(block_size=48), "no block size 48. Drop --block-size"),
+        (dict(cpu_offload_gb=1), "weight offloading"),
+        (dict(additional_config={"npu_spec": {"adaptiv": True}}), "Did you mean 'adaptive'"),
+        (dict(additional_config={"npu-spec": {}}), "Did you mean 'npu_spec'"),
+        (dict(additional_config={"npu_spec": {"adaptive": "maybe"}}), "true or false"),
+        (dict(additional_config={"npu_spec": {"adaptive": True}}), "needs a drafter"),
+        (dict(additional_config={"npu_spec": "adaptive"}), "must be an object"),
+    ],
+)
+def test_unsupported_options(zoo, options, message):
+    with pytest.raises(ValueError, match=message):
+        configure(zoo.target(), **options)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "message"),
+    [
+        ("gemma", "GemmaForCausalLM", "the architecture.*Gemma.*It generates text with Llama"),
+        pytest.param(
+            "llava", "LlavaForConditionalGeneration", "multimodal", marks=pytest.mark.slow
+        ),
+        pytest.param("jamba", "JambaForCausalLM", "hybrid", marks=pytest.mark.slow),
+    ],
+)
+def test_unsupported_models(zoo, model_type, architecture, message):
+    folder = zoo.folder()
+    config = {"model_type": model_type, "architectures": [architecture]}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        configure(str(folder), skip_tokenizer_init=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(num_speculative_tokens=15), "between 1 and 14"),
+        (dict(num_speculative_tokens=0), "greater than 0"),
+        (dict(draft_sample_method="probabilistic"), "draft_sample_method.*Remove it"),
+        (dict(rejection_sample_method="block"), "rejection_sample_method='block'"),
+        (dict(max_model_len=100), "max_model_len below the target's"),
+    ],
+)
+def test_unsupported_speculation(zoo, changes, message):
+    with pytest.raises(ValueError, match=message):
+        configure(zoo.target(), speculative_config=drafted_by(zoo.target(), 3) | changes)
+
+
+def test_combinations_that_no_backend_serves(zoo, monkeypatch):
+    two = dict(tensor_parallel_size=2)
+    spec = drafted_by(zoo.target(), 3, draft_tensor_parallel_size=1)
+    with pytest.raises(ValueError, match=r"draft_tensor_parallel_size.*Set it to 2"):
+        configure(zoo.target(), speculative_config=spec, **two)
+    with pytest.raises(ValueError, match=r"sliding window.*Drop --decode-context"):
+        windowed = zoo.target("mistral", num_key_value_heads=1)
+        configure(windowed, decode_context_parallel_size=2, **two)
+
+    (target, _), mtp = zoo.with_mtp("deepseek"), {"method": "mtp", "num_speculative_tokens": 2}
+    with pytest.raises(ValueError, match="between 1 and 7"):
+        configure(target, speculative_config=mtp | {"num_speculative_tokens": 8})
+    with pytest.raises(ValueError, match=r"adaptive.*MoE model under data parallelism"):
+        adaptive = {"npu_spec": {"adaptive": True}}
+        configure(target, speculative_config=mtp, data_parallel_size=2, additional_config=adaptive)
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    with pytest.raises(ValueError, match="Unset VLLM_MLA_DISABLE"):
+        configure(target, speculative_config=mtp)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(hidden_size=256), "hidden size of 256, not 128"),
+        (dict(vocab_size=300), "vocabulary has 300 tokens, not 259"),
+        (dict(eagle_aux_hidden_state_layer_ids=[2, 16, 29]), r"layer ids \[2, 16, 29\].* 4 layers"),
+    ],
+)
+def test_a_head_for_another_target(zoo, changes, message):
+    target = zoo.target(num_hidden_layers=4)
+    spec = drafted_by(heads.specforge(zoo, target, **changes), 3, "eagle3")
+    with pytest.raises(ValueError, match=f"made for another target.*{message}.*Use a head"):
+        configure(target, speculative_config=spec)
+
+
+@pytest.mark.skipif("npu" not in DEVICE, reason="the limits of Ascend's operators")
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(head_dim=40), "head size 40"),
+        (dict(num_attention_heads=128, num_key_value_heads=1), "128 query heads for each KV head"),
+        (dict(max_position_embeddings=300_000), "Set --max-model-len"),
+    ],
+)
+def test_a_model_outside_the_operators_limits(zoo, changes, message):
+    with pytest.raises(ValueError, match=f"Ascend's operators cannot serve.*{message}"):
+        configure(edited(zoo, zoo.target(), **changes), max_model_len=None)
+
+
+@pytest.mark.parametrize(
+    ("victim", "damage", "message"),
+    [
+        ("head", "truncated", "truncated or damaged.*Download it again"),
+        ("head", "midlayer.self_attn.k_proj.weight", "lacks model.layers.0.self_attn.qkv_proj"),
+        ("head", "d2t", "lacks d2t"),
+        ("head", "absent", "Cannot find any model weights"),
+        ("target", "truncated", "truncated or damaged.*Download it again"),
+        ("target", "model.norm.weight", "not initialized from checkpoint.*model.norm.weight"),
+    ],
+)
+def test_damaged_weights(zoo, victim, damage, message):
+    target = zoo.target(num_hidden_layers=4)
+    paths = {"target": edited(zoo, target), "head": heads.specforge(zoo, target).path}
+    file = Path(paths[victim], "model.safetensors")
+    if damage == "truncated":
+        file.write_bytes(file.read_bytes()[:-1000])
+    elif damage == "absent":
+        file.unlink()
+    else:
+        save_file({k: v.clone() for k, v in load_file(file).items() if k != damage}, file)
+    spec = {"method": "eagle3", "model": paths["head"], "num_speculative_tokens": 2}
+    with pytest.raises((ValueError, RuntimeError), match=message), engine(paths["target"], spec):
+        pass
+
+
+def test_mtp_without_mtp_weights(zoo):
+    target = edited(zoo, zoo.target("deepseek"), num_nextn_predict_layers=1)
+    spec = {"method": "mtp", "num_speculative_tokens": 1}
+    with pytest.raises(ValueError, match=r"MTP.* missing"), engine(target, spec):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"adaptive": " True "}, True),
+        ({" Adaptive": 1}, True),
+        ({"adaptive": ""}, False),
+        (None, False),
+    ],
+)
+def test_settings_as_people_type_them(zoo, given, expected):
+    spec = {"method": "ngram", "num_speculative_tokens": 2}
+    config = configure(zoo.target(), speculative_config=spec, additional_config={"npu_spec": given})
+    assert Settings.of(config).adaptive is expected

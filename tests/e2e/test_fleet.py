@@ -1,0 +1,152 @@
+"""Data parallelism, several nodes and Ray, behind `vllm serve`. Every request has a deadline."""
+
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from tests.e2e.engine import (
+    DEVICE,
+    DTYPE,
+    EXACT,
+    assert_greedy,
+    counters,
+    engine,
+    generate,
+    greedy,
+    prompts_of,
+    with_good_drafter,
+)
+from tests.e2e.server import free_port, launch, serve
+from tests.processes import process_group
+
+pytestmark = pytest.mark.slow
+MAX_LEN = 200
+
+
+def flags_for(target, spec):
+    return [
+        *(target.path, "--served-model-name", "tiny", "--dtype", DTYPE),
+        *("--speculative-config", json.dumps(spec), "--kv-cache-memory-bytes", "64M"),
+        *("--max-model-len", MAX_LEN, "--max-num-seqs", 4, "--max-num-batched-tokens", 64),
+        *("--cudagraph-capture-sizes", 4, 16),
+    ]
+
+
+def complete(server, prompt, max_tokens, rank=None, **options):
+    reply = server.client.completions.create(
+        model="tiny",
+        prompt=prompt,
+        max_tokens=max_tokens,
+        temperature=0,
+        extra_body={"ignore_eos": True, "return_token_ids": True},
+        extra_headers={} if rank is None else {"X-data-parallel-rank": str(rank)},
+        **options,
+    )
+    return reply if options else reply.choices[0].token_ids
+
+
+def graph_stats(server):
+    reply = httpx.post(f"{server.url}/collective_rpc", json={"method": "graph_stats"}, timeout=60)
+    return reply.json()["results"]
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_data_and_expert_parallelism_equal_one_rank(zoo, tmp_path, tp):
+    target, spec = with_good_drafter(zoo, "deepseek", 3)
+    # (prompt length, output length, rank) of the requests that run together
+    waves = [
+        [(5, 30, 0)],
+        [(3, 60, 0), (90, 4, 1), (1, 25, 1), (20, 9, 1)],
+        [(MAX_LEN - 3, 3, 1), (4, 40, 0)],
+    ]
+    waves = [[(prompts_of(n, seed=n)[0], *rest) for n, *rest in wave] for wave in waves]
+    requests = [request for wave in waves for request in wave]
+    prompts = [prompt for prompt, _, _ in requests]
+    with engine(target, spec, max_model_len=MAX_LEN) as llm:
+        expected = generate(llm, prompts, [greedy(length) for _, length, _ in requests])
+        accepted = sum(counters(llm)[1])
+
+    flags = ["--data-parallel-size", 2, "--tensor-parallel-size", tp, "--enable-expert-parallel"]
+    flags += ["--api-server-count", 1, "--data-parallel-address", "127.0.0.1"]
+    env = {"VLLM_SERVER_DEV_MODE": "1"}
+    with serve(tmp_path, *flags_for(target, spec), *flags, env=env) as server:
+        outputs = []
+        with ThreadPoolExecutor(4) as pool:
+            for wave in waves:
+                outputs += pool.map(lambda request: complete(server, *request), wave)
+                if len(wave) == 1:  # The idle rank has not kept this one from its graphs.
+                    stats = graph_stats(server)[0]
+                    assert stats["replays"] == stats["decode_steps"] > 0
+        total = sum(server.metric("vllm:spec_decode_num_accepted_tokens_total"))
+    assert_greedy(target, prompts, outputs)
+    assert outputs == expected or not EXACT
+    assert total == pytest.approx(accepted, rel=0 if EXACT else 0.3)
+
+
+def assert_serves(server, target):
+    prompts = prompts_of(2, 70)
+    assert_greedy(target, prompts, [complete(server, prompt, 20) for prompt in prompts])
+    assert sum(server.metric("vllm:spec_decode_num_accepted_tokens_total")) > 10
+
+
+def assert_a_dead_worker_ends_the_server(server, worker):
+    stream = complete(server, [1, 2], MAX_LEN - 2, stream=True)
+    next(stream)
+    worker.kill()
+    with pytest.raises(openai.APIError) as failure:
+        list(stream)
+    assert not isinstance(failure.value, openai.APITimeoutError)
+    assert server.process.wait(timeout=90) is not None
+
+
+def workers_under(pid):
+    children = psutil.Process(pid).children(recursive=True)
+    return [child for child in children if "Worker" in "".join(child.cmdline()[:1])]
+
+
+def test_two_nodes(zoo, tmp_path):
+    target, spec = with_good_drafter(zoo, "deepseek", 3)
+    flags = [*flags_for(target, spec), "--tensor-parallel-size", 2, "--nnodes", 2]
+    flags += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    # On one host, the second node must be given the second card.
+    second = {"CUDA_VISIBLE_DEVICES": "1", "ASCEND_RT_VISIBLE_DEVICES": "1"}
+    with (
+        launch(tmp_path, *flags, "--node-rank", 1, "--headless", env=second) as follower,
+        serve(tmp_path, *flags, "--node-rank", 0) as server,
+    ):
+        assert_serves(server, target)
+        assert_a_dead_worker_ends_the_server(server, workers_under(follower.process.pid)[0])
+
+
+@pytest.fixture
+def ray_cluster(tmp_path):
+    """A Ray head that stays on this host. Yields the variables that join it."""
+    pytest.importorskip("ray", reason="needs `uv run --group ray`")
+    # Without a cluster file in its home, Ray asks the cloud metadata services where it runs.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    port = free_port()
+    env = {
+        "HOME": str(tmp_path),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: use the loopback address.
+    }
+    cards = ["--resources", '{"NPU": 2}'] if "npu" in DEVICE else ["--num-gpus", "2"]
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", *cards]
+    command += ["--node-ip-address", "127.0.0.1", "--port", str(port), "--num-cpus", "1"]
+    command += ["--include-dashboard", "false", "--object-store-memory", str(200 << 20)]
+    with process_group(command, env, tmp_path / "ray.log"):
+        yield env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+
+
+def test_ray(zoo, tmp_path, ray_cluster):
+    target, spec = with_good_drafter(zoo, "deepseek", 3)
+    flags = ["--tensor-parallel-size", 2, "--distributed-executor-backend", "ray"]
+    with serve(tmp_path, *flags_for(target, spec), *flags, env=ray_cluster) as server:
+        assert_serves(server, target)
+        assert_a_dead_worker_ends_the_server(server, workers_under(os.getpid())[-1])

@@ -1,0 +1,59 @@
+"""Eagle heads in every format, and MTP modules, draft what a cache-free reference drafts."""
+
+from functools import partial
+
+import pytest
+
+from tests.e2e.drafts import assert_drafts_match, forced_acceptance, watch_drafts
+from tests.e2e.engine import (
+    assert_greedy,
+    drafted_by,
+    engine,
+    generate,
+    greedy,
+    prompts_of,
+    stats_of,
+)
+from tests.models import heads
+
+# The 70-token prompt is longer than the heads' configs declare, and takes two chunks.
+PROMPTS = prompts_of(2, 11, 70)
+HEADS = {
+    "eagle": ("eagle", "llama", 2, heads.original_eagle),
+    "eagle-no-bias": ("eagle", "llama", 2, partial(heads.original_eagle, bias=False)),
+    "eagle3": ("eagle3", "llama", 8, heads.original_eagle3),
+    "specforge": ("eagle3", "qwen3_moe", 4, heads.specforge),
+    "speculators": ("eagle3", "qwen3", 4, heads.speculators),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_head_drafts(zoo, name):
+    method, family, depth, make_head = HEADS[name]
+    target = zoo.target(family, num_hidden_layers=depth)
+    head = make_head(zoo, target)
+    spec = drafted_by(head, 3, method, **forced_acceptance(3))
+    with engine(target, spec, batch_sizes=[4], max_num_batched_tokens=64) as llm:
+        histories = watch_drafts(llm, PROMPTS, greedy(20))
+    assert_drafts_match(histories, partial(head.module.drafts, target.module), 3)
+
+
+@pytest.mark.parametrize(("family", "k"), [("deepseek", 3), ("glm4_moe", 2)])
+def test_mtp_drafts(zoo, family, k):
+    target, mtp = zoo.with_mtp(family)
+    spec = {"method": "mtp", "num_speculative_tokens": k, **forced_acceptance(k)}
+    with engine(target, spec, batch_sizes=[4], max_num_batched_tokens=48) as llm:
+        histories = watch_drafts(llm, PROMPTS, greedy(20))
+    assert_drafts_match(histories, partial(mtp.drafts, target.module), k)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize(("name", "k"), [("eagle", 15), ("specforge", 1)])
+def test_heads_leave_the_text_unchanged(zoo, name, k, eager):
+    method, family, depth, make_head = HEADS[name]
+    target = zoo.target(family, num_hidden_layers=depth)
+    spec = drafted_by(make_head(zoo, target), k, method)
+    with engine(target, spec, batch_sizes=[1, 2], enforce_eager=eager) as llm:
+        for size in (1, 2, 3):
+            assert_greedy(target, PROMPTS[:size], generate(llm, PROMPTS[:size], greedy(5)))
+        assert (stats_of(llm)["replays"] == 0) == eager

@@ -1,0 +1,96 @@
+"""Tensor, context and expert parallelism, with each rank in a real process."""
+
+from functools import partial
+
+import pytest
+from vllm import SamplingParams
+
+from tests.e2e.drafts import (
+    assert_drafts_match,
+    forced_acceptance,
+    read_rows,
+    submit,
+    watch_drafts,
+)
+from tests.e2e.engine import (
+    BLOCK,
+    EXACT,
+    assert_all_accepted,
+    assert_greedy,
+    counters,
+    drafted_by,
+    engine,
+    generate,
+    greedy,
+    prompts_of,
+    with_good_drafter,
+)
+from tests.models import heads
+
+slow = pytest.mark.slow
+TP = {"tensor_parallel_size": 2}
+DCP = TP | {"decode_context_parallel_size": 2}
+EP = TP | {"enable_expert_parallel": True}
+# One is shorter than the world, and one spans several chunks and more than a block on each rank.
+PROMPTS = prompts_of(1, 6, 2 * BLOCK + 9)
+OPTIONS = dict(batch_sizes=[4], max_num_batched_tokens=100)
+
+
+def cache_bytes(worker):
+    return worker.cache.nbytes(worker.vllm_config.cache_config.num_gpu_blocks)
+
+
+def serve_mtp(zoo, family, **options):
+    """Return the drafts accepted by position, and one rank's cache bytes for each token."""
+    target, spec = with_good_drafter(zoo, family, 3)
+    with engine(target, spec, **OPTIONS, **options) as llm:
+        for _ in ("cold", "warm"):
+            assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(24)))
+        for stats in llm.collective_rpc("graph_stats"):
+            assert options.get("enforce_eager") or stats["replays"] == stats["decode_steps"] > 0
+        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+        capacity = scheduler.block_size * scheduler.kv_cache_config.num_blocks
+        return counters(llm), llm.collective_rpc(cache_bytes)[0] / capacity
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        pytest.param("deepseek", {}, id="deepseek-graph"),
+        pytest.param("deepseek", DCP, id="deepseek-dcp"),
+        pytest.param("deepseek", TP, id="deepseek-tp", marks=slow),
+        pytest.param("glm4_moe", EP, id="glm-ep", marks=slow),
+    ],
+)
+def test_a_trained_mtp_module_is_accepted_as_on_one_eager_rank(zoo, family, options):
+    (verified, accepted), one_rank = serve_mtp(zoo, family, enforce_eager=True)
+    assert 0.3 * verified[0] < accepted[0] < verified[0] and accepted[2] > 0
+    (_, also_accepted), this_rank = serve_mtp(zoo, family, **options)
+    assert also_accepted == pytest.approx(accepted, rel=0 if EXACT else 0.3)
+    if family == "deepseek":  # Tensor parallelism alone repeats the latent cache on every rank.
+        assert this_rank == one_rank / options.get("decode_context_parallel_size", 1)
+
+
+@slow
+@pytest.mark.parametrize(("k", "options"), [(1, TP), (5, TP), (3, DCP)], ids=["1", "5", "3-dcp"])
+def test_a_sharded_target_as_its_own_draft(zoo, k, options):
+    target = zoo.target(num_key_value_heads=1)
+    with engine(target, drafted_by(target, k), **OPTIONS, **options) as llm:
+        assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(24)))
+        assert_all_accepted(llm)
+
+        submit(llm, [1, 2], SamplingParams(temperature=2.0, max_tokens=40, ignore_eos=True))
+        for _ in range(6):
+            llm.llm_engine.step()
+        first, second = llm.collective_rpc(read_rows)
+        assert first == second and len(next(iter(first.values()))[0]) > 6
+
+
+@slow
+def test_eagle3_drafts_under_context_parallelism(zoo):
+    target = zoo.target("qwen3_moe", num_hidden_layers=4, num_key_value_heads=1)
+    head = heads.specforge(zoo, target)
+    spec = drafted_by(head, 3, "eagle3", **forced_acceptance(3))
+    with engine(target, spec, **OPTIONS, **DCP) as llm:
+        histories = watch_drafts(llm, PROMPTS, greedy(20))
+    assert_drafts_match(histories, partial(head.module.drafts, target.module), 3)

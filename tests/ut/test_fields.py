@@ -1,0 +1,50 @@
+"""Nothing is silently ignored: these fail when vLLM gains a field that nobody has looked at."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+from vllm import SamplingParams
+from vllm.config import SpeculativeConfig
+from vllm.exceptions import VLLMValidationError
+
+from vllm_npu_spec.config import requests, speculation
+
+SETTINGS_PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
+
+
+def test_each_sampling_field_is_supported_or_refused():
+    fields = [name for name in SamplingParams.__struct_fields__ if not name.startswith("_")]
+    known = [*requests.SAMPLER_FIELDS, *requests.ENGINE_FIELDS, *requests.REFUSED_FIELDS]
+    assert sorted(known) == sorted(fields)
+
+
+def test_each_speculative_field_is_supported_or_refused():
+    fields = [field.name for field in dataclasses.fields(SpeculativeConfig)]
+    assert sorted([*speculation.SUPPORTED_FIELDS, *speculation.REFUSED_FIELDS]) == sorted(fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    {
+        "prompt_logprob_token_ids": np.array([[1, 2], [3, 4]]),
+        "thinking_token_budget": 0,
+        "trace_decode_token_ids": [1],
+        "routed_experts_prompt_start": 2,
+        "watermarking": True,
+        "extra_args": {"a": 1},
+    }.items(),
+)
+def test_a_refusal_names_its_field(name, value):
+    params = SamplingParams()
+    requests.check_request(params)
+    setattr(params, name, value)
+    with pytest.raises(VLLMValidationError, match=f"does not support {name}"):
+        requests.check_request(params)
+
+
+def test_the_support_table_lists_every_request_field():
+    page = SETTINGS_PAGE.read_text()
+    names = [*requests.SAMPLER_FIELDS, *requests.REFUSED_FIELDS]
+    assert [name for name in names if f"`{name}`" not in page] == []

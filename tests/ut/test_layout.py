@@ -1,0 +1,36 @@
+"""The package's own rules: imports point one way, and hardware stays behind its seam."""
+
+import ast
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[2] / "vllm_npu_spec"
+ORDER = [
+    *("cli", "__init__", "platform", "worker", "runner", "graphs", "spec_decode", "sampling"),
+    *("layers", "quantization", "attention", "state", "config", "devices", "log"),
+]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+IMPORTS = [(p.relative_to(PACKAGE), name) for p in PACKAGE.rglob("*.py") for name in imports_of(p)]
+
+
+def test_imports_point_down():
+    upward = [
+        (str(path), name)
+        for path, name in IMPORTS
+        if name.startswith("vllm_npu_spec.")
+        and name.split(".")[1] in ORDER[: ORDER.index(path.parts[0].removesuffix(".py"))]
+    ]
+    assert upward == []
+
+
+def test_only_the_ascend_device_imports_torch_npu():
+    users = {path.parent for path, name in IMPORTS if name.startswith("torch_npu")}
+    assert users == {Path("devices/ascend")}
