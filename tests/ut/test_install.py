@@ -70,12 +70,17 @@ def beside_vllm_ascend(folder):
 
 
 FAULTS = {
-    "no torch-npu": (lambda _: NPU, "torch-npu, which is not installed", "vllm-npu-spec[npu]"),
+    "no torch-npu": (lambda _: NPU, "torch-npu, which is not installed", "[npu] extra"),
     "no CANN": (without_cann, "cannot load CANN", "set_env.sh"),
     "CUDA torch": (
         lambda folder: beside_cuda_torch(folder) | {AUTOLOAD: "0"},
         "is a CUDA build",
         "Install the CPU builds",
+    ),
+    "torch-npu on another device": (
+        lambda folder: without_cann(folder) | {"VLLM_NPU_SPEC_DEVICE": "cpu"},
+        "cannot load CANN",
+        "uninstall torch-npu",
     ),
     "another vLLM": (
         lambda folder: distribution(folder, "vllm", "0.36.0"),
@@ -110,18 +115,13 @@ def test_vllm_and_check_name_the_cause_and_the_fix(fault, tmp_path, zoo):
         assert cause in message and fix in message
 
 
+@pytest.mark.slow
 @needs_cuda_torch
 def test_check_survives_an_import_of_torch_that_aborts(tmp_path):
     variables = beside_cuda_torch(tmp_path)
     assert run(variables, sys.executable, "-c", "import torch").returncode == -signal.SIGABRT
     message = failure_of_check(variables)
     assert "is a CUDA build" in message and f"{AUTOLOAD}=0" in message
-
-
-@pytest.mark.slow
-def test_check_explains_that_torch_npu_breaks_the_cpu_device_too():
-    message = failure_of_check({"PYTHONPATH": str(install()[0])})
-    assert "`import torch` loads torch_npu" in message and f"{AUTOLOAD}=0" in message
 
 
 @pytest.mark.slow
@@ -140,6 +140,13 @@ def test_check_notices_that_vllm_does_not_load_the_plugin():
     assert "Set VLLM_PLUGINS=npu_spec" in failure_of_check({"VLLM_PLUGINS": "ascend"})
 
 
+@needs_cuda_torch
+def test_vllm_serve_names_the_cause_before_transformers_can_abort(tmp_path):
+    variables = beside_cuda_torch(tmp_path) | {AUTOLOAD: "0"}
+    done = run(variables, BIN / "vllm", "serve", tmp_path, "--host", "127.0.0.1")
+    assert done.returncode == 1 and "is a CUDA build" in done.stdout.splitlines()[-1]
+
+
 def test_the_task_queue_setting_is_refused_before_anything_loads(monkeypatch):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", " 2")
     with pytest.raises(RuntimeError, match="TASK_QUEUE_ENABLE=2"):
@@ -147,7 +154,6 @@ def test_the_task_queue_setting_is_refused_before_anything_loads(monkeypatch):
 
 
 def test_another_torch_npu_is_refused(monkeypatch):
-    monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "")
     monkeypatch.setattr(stack.metadata, "version", lambda name: "2.10.0")
     with pytest.raises(RuntimeError, match=r"2\.10\.0 is installed\. Install torch-npu==2\.14\.0"):
         stack.load()

@@ -84,3 +84,15 @@ def check_requested() -> None:
         raise ValueError(
             f"{VARIABLE}={os.environ[VARIABLE]!r} names no device. Use auto, npu, cuda or cpu."
         )
+
+
+def check_torch_npu() -> None:
+    """On any device, transformers imports torch-npu if it is installed. Get there first."""
+    from vllm_npu_spec.devices.ascend import stack
+
+    try:
+        stack.load_if_installed()
+    except RuntimeError as error:
+        if device_name() == "npu":
+            raise
+        raise RuntimeError(f"{error} If you use no NPU, uninstall torch-npu instead.") from None

@@ -27,8 +27,7 @@ NO_DCP = "Serve without --decode-context-parallel-size."
 NO_GRAPHS = "Serve with --enforce-eager."
 
 PROBES = (
-    Probe("install", "stack", "the device's software loads"),
-    Probe("install", "autoload", "`import torch` works in this shell"),
+    Probe("install", "stack", "the device's software loads", "docs/install.md has the recipe."),
     Probe("install", "platform", "vLLM is the right version and picks this plugin"),
     Probe("install", "device", "the device opens, and copies go both ways"),
     Probe("kernels", "rms_norm", "RMS norm"),

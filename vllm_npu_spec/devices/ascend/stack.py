@@ -13,19 +13,24 @@ def load() -> None:
         raise RuntimeError(
             "TASK_QUEUE_ENABLE=2 makes ACL graph capture fail. Unset it, or set it to 1."
         )
-    os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
+    if not load_if_installed():
+        raise RuntimeError(
+            "The Ascend device needs torch-npu, which is not installed. Install the plugin with "
+            "its [npu] extra (see docs/install.md), or set VLLM_NPU_SPEC_DEVICE=cpu."
+        )
+
+
+def load_if_installed() -> bool:
     try:
         version = metadata.version("torch-npu")
     except metadata.PackageNotFoundError:
-        raise RuntimeError(
-            "The Ascend device needs torch-npu, which is not installed. Install "
-            "'vllm-npu-spec[npu]' (see docs/install.md), or set VLLM_NPU_SPEC_DEVICE=cpu."
-        ) from None
+        return False
     if not version.startswith(TORCH_NPU_VERSION):
         raise RuntimeError(
             f"torch-npu {version} is installed. Install torch-npu=={TORCH_NPU_VERSION}."
         )
     binding.BINDING.check_torch_build()
+    os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
     try:
         import_module("torch_npu")
     except (ImportError, OSError) as error:
@@ -33,4 +38,5 @@ def load() -> None:
         raise RuntimeError(
             f"torch-npu cannot load CANN ({cause}). Install the NPU driver and CANN, then run "
             "`source /usr/local/Ascend/cann/set_env.sh` in this shell."
-        ) from error
+        ) from None
+    return True

@@ -1,12 +1,10 @@
 """Is the installation sound? Imports are late, since any of them may be what is broken."""
 
 import os
-import subprocess
-import sys
 from importlib.metadata import entry_points
 
 AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
-SHELL = dict(os.environ)  # as the user has it, before the child process adds its own settings
+AUTOLOADS = os.environ.get(AUTOLOAD, "1") == "1"  # in the shell; this process turns it off
 
 facts: dict[str, str] = {}
 
@@ -18,32 +16,16 @@ def stack() -> str:
     device = get_device()
     facts.update(device=device.name, **device.versions())
     try:
-        device.load()
+        selection.check_torch_npu()
     except RuntimeError as error:
-        if not _autoloaded():
+        if not (AUTOLOADS and entry_points(group="torch.backends", name="torch_npu")):
             raise
         raise RuntimeError(
-            f"{error}\nUntil then `import torch` fails too, unless you export {AUTOLOAD}=0."
+            f"{error}\n`import torch` loads torch-npu, and so fails before vLLM can say why. "
+            f"Export {AUTOLOAD}=0 to get this message there too."
         ) from error
+    device.load()
     return device.name
-
-
-def _autoloaded() -> list[str]:
-    """The packages that `import torch` loads, before vLLM or any plugin has a say."""
-    backends = entry_points(group="torch.backends") if SHELL.get(AUTOLOAD, "1") == "1" else ()
-    return [backend.name for backend in backends]
-
-
-def autoload() -> str:
-    if not (backends := ", ".join(_autoloaded())):
-        return ""
-    command = [sys.executable, "-P", "-c", "import torch"]
-    if subprocess.run(command, env=SHELL, stdin=subprocess.DEVNULL, timeout=120).returncode:
-        raise RuntimeError(
-            f"`import torch` loads {backends}, which fails here, so vLLM cannot start. "
-            f"Export {AUTOLOAD}=0, or uninstall {backends}."
-        )
-    return f"loads {backends}"
 
 
 def platform() -> str:
