@@ -131,3 +131,24 @@ def test_graphs_that_share_memory_follow_their_inputs(cpu):
         x.normal_()
         graphs[depth].replay()
         assert_close(results[depth], work(depth), rtol=0, atol=0)
+
+
+def test_top_k_and_top_p(cpu):
+    logits = 3 * torch.randn(7, 500)
+    logits[5, 10:] = -torch.inf
+    k = torch.tensor([500, 1, 20, 500, 40, 30, 500], dtype=torch.int32)
+    p = torch.tensor([1, 1, 1, 0.9, 0.5, 0.99, 1e-9])
+    expected = REFERENCE.top_k_top_p(logits.clone(), k, p)
+    assert torch.equal(cpu.kernels.top_k_top_p(logits, k, p), expected)
+
+
+def test_misfits_raise_rather_than_read_other_memory(cpu):
+    kernels, x, pages = cpu.kernels, torch.randn(1, 16), torch.zeros(2, 8, 1, 16)
+    with pytest.raises(RuntimeError, match="takes 32 features got 16"):
+        kernels.pack_linear(torch.randn(16, 32))(x, None)
+    with pytest.raises(AssertionError, match="as wide"):
+        kernels.rms_norm(x, torch.ones(8), 1e-5)
+    with pytest.raises(AssertionError, match="rotary table"):
+        kernels.rope(torch.tensor([4]), x, x, torch.randn(4, 16), 16, True)
+    with pytest.raises(AssertionError, match="outside the cache"):
+        kernels.write_kv(x[None], x[None], KVCache(pages, pages), torch.tensor([16]).int())

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from vllm_npu_spec.runner.output import StepOutput
 from vllm_npu_spec.runner.runner import Runner
 from vllm_npu_spec.worker import Worker
 
-PROBE_BYTES = 2 << 30
+PROBE_BYTES, PROBE_WIDTH = 1 << 30, 4096
 
 
 class TimedRunner(Runner):
@@ -85,7 +86,9 @@ class TimedWorker(Worker):
         )
         shards, size = self.parallel_config.decode_context_parallel_size, model.dtype.itemsize
         sizes |= {"weight_bytes": weights * size, "kv_bytes_a_token": keys * size // shards}
-        return facts | sizes | {"bandwidth": _bandwidth(min(weights * size, PROBE_BYTES))}
+        return (
+            facts | sizes | {"bandwidth": _bandwidth(min(weights * size, PROBE_BYTES), model.dtype)}
+        )
 
 
 def _weights_read(model: nn.Module) -> int:
@@ -99,15 +102,17 @@ def _weights_read(model: nn.Module) -> int:
     return count + (head.num_embeddings_per_partition * head.embedding_dim if head else 0)
 
 
-def _bandwidth(nbytes: int) -> float:
-    """Bytes a second: the best of several plain reads."""
+def _bandwidth(nbytes: int, dtype: torch.dtype) -> float:
+    """Bytes a second: the best of several reads, by a sum and by a matmul of one row."""
     device, rates = get_device(), []
-    data = device.zeros((nbytes // 4,), torch.float32).fill_(1)
-    for _ in range(5):
+    rows = 16 * max(1, nbytes // (16 * PROBE_WIDTH * dtype.itemsize))
+    data = device.zeros((rows, PROBE_WIDTH), dtype).fill_(1)
+    matmul = partial(device.kernels.pack_linear(data), data[:1], None)
+    for read in [data.view(torch.float32).sum, matmul] * 4:
         device.synchronize()
         started = time.perf_counter()
         for _ in range(3):
-            data.sum()
+            read()
         device.synchronize()
-        rates.append(3 * nbytes / (time.perf_counter() - started))
+        rates.append(3 * data.nbytes / (time.perf_counter() - started))
     return max(rates)

@@ -43,9 +43,9 @@ def _attend(
         block, count = blocks[first // size], min(size, end - first)
         key, value, weights = keys[block, :count], values[block, :count], scores[:count]
         weights[:] = 0
-        multiply(weights, key, queries[:width])
+        multiply(weights, key, (queries[:width],))
         if latent:
-            multiply(weights, value, queries[width:])
+            multiply(weights, value, (queries[width:],))
         for i in range(count):
             for lane in range(LANES):
                 seen = (begins[lane] <= first + i) & (first + i < ends[lane])
@@ -67,7 +67,7 @@ def _attend(
         for i in range(len(sums)):
             for lane in range(LANES):
                 sums[i, lane] *= shrink[lane]
-        multiply(sums, (key if latent else value).T, weights)
+        multiply(sums, (key if latent else value).T, (weights,))
     return sums, total, peak
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -55,6 +56,8 @@ class Call:
         op, args = self.op, thaw(self.args)
         if op in COMPILED:
             return partial(COMPILED[op], *as_arrays(args))
+        if op is aten.copy_.default:
+            return bind_copy(*args[:2])
         run = partial(op, *args, **{name: thaw(arg) for name, arg in self.kwargs.items()})
         places = {index: thaw(view) for index, view in self.results.items()}
 
@@ -70,6 +73,13 @@ class Call:
                 place.copy_(results[index])
 
         return run_and_wait if op.namespace == "c10d" else run_and_store if places else run
+
+
+def bind_copy(target: Tensor, source: Any) -> Callable[[], object]:
+    """Every attention layer ends in a small copy, which NumPy starts far sooner than torch."""
+    if isinstance(source, Tensor) and target.dtype == source.dtype == torch.float32:
+        return partial(np.copyto, *as_arrays([target, source]))
+    return partial(target.copy_, source)
 
 
 def thaw(arg: Any) -> Any:

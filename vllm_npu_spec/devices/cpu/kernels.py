@@ -1,5 +1,6 @@
 """The CPU's kernels."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,10 +16,16 @@ SERIAL_LIMIT = 1 << 20  # elements; the row kernels use one thread, and torch's 
 
 
 def filter_rows(logits: Tensor, k: Tensor, p: Tensor) -> None:
-    """Sort only the rows that have a filter."""
-    rows = ((k < logits.shape[1]) | (p < 1)).nonzero()[:, 0]
-    if len(rows):
-        logits[rows] = Kernels().top_k_top_p(logits[rows], k[rows], p[rows])
+    """Sort only the rows that have a filter, and only their values. Ties with the last stay."""
+    for row, count, mass in zip(logits.numpy(), k.tolist(), p.tolist(), strict=True):
+        if count >= len(row) and mass >= 1:
+            continue
+        ranked = np.sort(row)
+        kept = ranked[ranked.searchsorted(ranked[-min(count, len(row))]) :]
+        if mass < 1 and np.isfinite(kept[-1]):
+            below = np.exp(kept - kept[-1]).cumsum(dtype=np.float64)
+            kept = kept[below[:-1].searchsorted((1 - mass) * below[-1], "right") :]
+        row[row < kept[0]] = -np.inf
 
 
 _write_kv = as_op(reference.write_kv, mutates=("key_pages", "value_pages"))

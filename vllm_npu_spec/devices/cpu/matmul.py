@@ -12,22 +12,26 @@ from torch import Tensor
 from vllm_npu_spec.devices.cpu.ops import compiled_op
 from vllm_npu_spec.devices.cpu.tile import LANES, multiply
 
+STRANDS = 4  # A core reads four distant streams half again as fast as one.
 ROW_CHUNK = 96  # keeps a long prefill's input in cache while the panels pass
 CHUNK_BYTES = 64 << 20
 LINE = 64
 
 
 @compiled_op(
-    "f4[:, ::1], f4[:, ::1], f4[:, :, ::1]", "f4[:, ::1], f4[:, ::1], i2[:, :, ::1]", parallel=True
+    "f4[:, ::1], f4[:, ::1], f4[:, :, :, ::1]",
+    "f4[:, ::1], f4[:, ::1], i2[:, :, :, ::1]",
+    parallel=True,
 )
 def matmul(out: np.ndarray, x: np.ndarray, panels: np.ndarray) -> None:
     for first in range(0, len(x), ROW_CHUNK):
-        for panel in prange(len(panels)):
+        for panel in prange(panels.shape[1]):
             sums = out[first : first + ROW_CHUNK, panel * LANES : (panel + 1) * LANES]
             for row in range(len(sums)):
                 for lane in range(LANES):
                     sums[row, lane] = 0
-            multiply(sums, x[first : first + ROW_CHUNK], panels[panel])
+            strands = panels[0, panel], panels[1, panel], panels[2, panel], panels[3, panel]
+            multiply(sums, x[first : first + ROW_CHUNK], strands)
 
 
 class WeightMemory:
@@ -45,21 +49,26 @@ class WeightMemory:
 
 
 class PackedLinear:
-    """A float32 or bfloat16 weight as panels [out / LANES, in, LANES]. Sums are float32."""
+    """A float32 or bfloat16 weight as [STRANDS, out / LANES, in / STRANDS, LANES]."""
 
     def __init__(self, weight: Tensor, memory: WeightMemory) -> None:
-        self.width, depth = weight.shape
-        if self.width % LANES:
-            weight = F.pad(weight, (0, 0, 0, -self.width % LANES))
+        self.width, self.depth = weight.shape
+        self.padding = -self.depth % STRANDS
+        if self.padding or self.width % LANES:
+            weight = F.pad(weight, (0, self.padding, 0, -self.width % LANES))
         if weight.dtype == torch.bfloat16:
             weight = weight.view(torch.int16)
-        self.panels = memory.take(weight.nbytes).view(weight.dtype).view(-1, depth, LANES)
-        self.panels.copy_(weight.unflatten(0, (-1, LANES)).mT)
+        panels = weight.unflatten(1, (-1, STRANDS)).unflatten(0, (-1, LANES)).permute(3, 0, 2, 1)
+        self.panels = memory.take(weight.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if x.shape[-1] != self.depth:  # The kernel checks no bounds.
+            raise RuntimeError(f"A layer that takes {self.depth} features got {x.shape[-1]}.")
         if x.dim() != 2:
             return self(x.reshape(-1, x.shape[-1]), bias).view(*x.shape[:-1], self.width)
-        out = torch.empty((x.shape[0], self.panels.shape[0] * LANES), dtype=torch.float32)
+        if self.padding:
+            x = F.pad(x, (0, self.padding))
+        out = torch.empty((x.shape[0], self.panels.shape[1] * LANES), dtype=torch.float32)
         matmul(out, (x if x.dtype == torch.float32 else x.float()).contiguous(), self.panels)
         if self.width % LANES:
             out = out[:, : self.width].contiguous()

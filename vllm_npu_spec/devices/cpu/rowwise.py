@@ -24,6 +24,7 @@ def exp(x: np.float32) -> np.float32:
 
 @njit(fastmath={"contract", "reassoc"}, error_model="numpy")
 def _normalise(out: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: np.float32) -> None:
+    assert len(x) == len(weight), "the input is not as wide as the weight"
     squares = float32(0)
     for i in range(len(x)):
         squares += x[i] * x[i]
@@ -47,8 +48,9 @@ def add_rms_norm(
     weight: np.ndarray,
     eps: np.float32,
 ) -> None:
+    assert x.shape == residual.shape, "the residual has another shape"
     for row in range(len(x)):
-        for i in range(len(weight)):
+        for i in range(x.shape[1]):
             total[row, i] = x[row, i] + residual[row, i]
         _normalise(out[row], total[row], weight, eps)
 
@@ -71,6 +73,7 @@ def rope(
     half = table.shape[1] // 2
     step, gap = (1, half) if neox else (2, 1)
     for row in range(len(x)):
+        assert 0 <= positions[row] < len(table), "a position is outside the rotary table"
         cos, sin = table[positions[row], :half], table[positions[row], half:]
         for first in range(0, x.shape[1], head):
             for i in range(half):
@@ -84,6 +87,7 @@ def rope(
 @compiled_op(f"{PAGES}, f4[:, :, :], i4[:]")
 def write_pages(pages: np.ndarray, x: np.ndarray, slots: np.ndarray) -> None:
     for row, slot in enumerate(slots):
+        assert slot < pages.shape[0] * pages.shape[1], "a slot is outside the cache"
         if slot >= 0:
             entry = pages[slot // pages.shape[1], slot % pages.shape[1]]
             for head in range(x.shape[1]):

@@ -17,7 +17,6 @@ from numba.extending import intrinsic
 
 LANES = 16
 MAX_ROWS = 6  # Their sums fill 12 of AVX2's 16 registers.
-PREFETCH_BYTES = 3072
 
 FLOAT, INT, BYTES = ir.FloatType(), ir.IntType(32), ir.IntType(8).as_pointer()
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
@@ -28,44 +27,44 @@ def _tile(typing: Any, out: Any, x: Any, panel: Any, first: Any, rows: Any) -> A
     """`multiply` for `rows` rows, a constant, from `first` on."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        arrays = [
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip((out, x, panel), args, strict=False)
+        outs = context.make_array(out)(context, builder, args[0])
+        xs = context.make_array(x)(context, builder, args[1])
+        strands = [
+            context.make_array(panel.dtype)(context, builder, strand)
+            for strand in cgutils.unpack_tuple(builder, args[2])
         ]
-        outs, xs, columns = arrays
+        index = args[3].type
 
         def at(array: Any, indices: list[Any], kind: Any) -> Any:
             address = builder.bitcast(array.data, BYTES)
-            for axis, index in enumerate(indices):
+            for axis, place in enumerate(indices):
                 stride = builder.extract_value(array.strides, axis)
-                address = builder.gep(address, [builder.mul(index, stride)])
+                address = builder.gep(address, [builder.mul(place, stride)])
             return builder.bitcast(address, kind.as_pointer())
 
-        def call(name: str, result: Any, *operands: Any) -> Any:
-            kind = ir.FunctionType(result, [operand.type for operand in operands])
-            function = cgutils.get_or_insert_function(builder.module, kind, name)
-            return builder.call(function, operands)
-
-        def load_columns(k: Any) -> Any:
-            if panel.dtype == types.float32:
-                return builder.load(at(columns, [k], FLOATS), align=4)
-            bits = builder.load(at(columns, [k], ir.VectorType(ir.IntType(16), LANES)), align=2)
+        def load_columns(strand: Any, step: Any) -> Any:
+            if panel.dtype.dtype == types.float32:
+                return builder.load(at(strand, [step], FLOATS), align=4)
+            bits = builder.load(at(strand, [step], ir.VectorType(ir.IntType(16), LANES)), align=2)
             widened = builder.shl(builder.zext(bits, INTS), INTS([16] * LANES))
             return builder.bitcast(widened, FLOATS)
 
-        indices = [builder.add(args[3], args[3].type(i)) for i in range(rows.literal_value)]
+        multiply_add = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(FLOATS, [FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32"
+        )
+        indices = [builder.add(args[3], index(i)) for i in range(rows.literal_value)]
         places = [at(outs, [row], FLOATS) for row in indices]
         sums = [cgutils.alloca_once_value(builder, builder.load(p, align=4)) for p in places]
-        with cgutils.for_range(builder, builder.extract_value(xs.shape, 1)) as loop:
-            ahead = builder.gep(at(columns, [loop.index], BYTES.pointee), [INT(PREFETCH_BYTES)])
-            call("llvm.prefetch.p0", ir.VoidType(), ahead, INT(0), INT(3), INT(1))
-            right = load_columns(loop.index)
-            for row, total in zip(indices, sums, strict=True):
-                scalar = builder.load(at(xs, [row, loop.index], FLOAT))
-                left = builder.insert_element(FLOATS(None), scalar, INT(0))
-                left = builder.shuffle_vector(left, left, INTS(None))
-                added = call(f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, builder.load(total))
-                builder.store(added, total)
+        with cgutils.for_range(builder, builder.extract_value(strands[0].shape, 0)) as loop:
+            for turn, strand in enumerate(strands):
+                k = builder.add(builder.mul(loop.index, index(len(strands))), index(turn))
+                right = load_columns(strand, loop.index)
+                for row, total in zip(indices, sums, strict=True):
+                    scalar = builder.load(at(xs, [row, k], FLOAT))
+                    left = builder.insert_element(FLOATS(None), scalar, INT(0))
+                    left = builder.shuffle_vector(left, left, INTS(None))
+                    added = builder.call(multiply_add, [left, right, builder.load(total)])
+                    builder.store(added, total)
         for place, total in zip(places, sums, strict=True):
             builder.store(builder.load(total), place, align=4)
 
@@ -75,10 +74,11 @@ def _tile(typing: Any, out: Any, x: Any, panel: Any, first: Any, rows: Any) -> A
 
 
 @njit(fastmath=False)
-def multiply(out: np.ndarray, x: np.ndarray, panel: np.ndarray) -> None:
+def multiply(out: np.ndarray, x: np.ndarray, panel: tuple[np.ndarray, ...]) -> None:
     """out [M, LANES] += x [M, K] @ panel [K, LANES], which is float32 or bfloat16 as int16.
 
-    The rows of `out` and `panel` must be contiguous; `x` may have any strides.
+    The panel's rows are dealt out in turn to one or more arrays, its strands. They and the rows
+    of `out` must be contiguous; `x` may have any strides.
     """
     first = 0
     while first < len(x):
