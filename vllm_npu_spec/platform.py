@@ -35,7 +35,6 @@ class NpuSpecPlatform(Platform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         if parser is not None:  # The command line is being built; `--help` needs none of this.
             return
-        from vllm_npu_spec import layers
         from vllm_npu_spec.config.features import check_vllm_version
 
         check_requested()
@@ -43,7 +42,7 @@ class NpuSpecPlatform(Platform):
         _device.load()
         # Neither a device's runtime nor OpenMP survives a fork.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-        layers.register()
+        register_with_vllm()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

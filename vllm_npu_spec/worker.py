@@ -21,8 +21,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_npu_spec import layers
 from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.registration import register_with_vllm
 from vllm_npu_spec.runner import loading, memory
 from vllm_npu_spec.runner.output import StepOutput
 from vllm_npu_spec.runner.runner import Runner
@@ -41,7 +41,7 @@ class Worker(WorkerBase):
         index = parallel.get_local_gpu_index(self.local_rank)
         device.open(current_platform.logical_device_id_to_visible_device_id(index))
         self.device = device.torch_device
-        layers.register()
+        register_with_vllm()
         seconds = parallel.distributed_timeout_seconds
         init_distributed_environment(
             parallel.world_size,

@@ -1,4 +1,4 @@
-"""The device's paged attention, sharded or with slack, equals plain attention over the same keys."""
+"""Paged attention, sharded or with slack, equals plain attention over the same keys."""
 
 from dataclasses import dataclass, field
 

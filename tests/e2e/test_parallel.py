@@ -36,8 +36,8 @@ PROMPTS = prompts_of(1, 6, 2 * BLOCK + 9)
 OPTIONS = dict(batch_sizes=[4], max_num_batched_tokens=100)
 
 
-def cache_bytes(worker):
-    return worker.cache.nbytes(worker.vllm_config.cache_config.num_gpu_blocks)
+def block_bytes(worker):
+    return sum(pages[0].nbytes for layer in worker.cache.layers for pages in layer.kv_cache)
 
 
 def serve_mtp(zoo, family, **options):
@@ -48,9 +48,8 @@ def serve_mtp(zoo, family, **options):
             assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(24)))
         for stats in llm.collective_rpc("graph_stats"):
             assert options.get("enforce_eager") or stats["replays"] == stats["decode_steps"] > 0
-        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-        capacity = scheduler.block_size * scheduler.kv_cache_config.num_blocks
-        return counters(llm), llm.collective_rpc(cache_bytes)[0] / capacity
+        block_tokens = llm.llm_engine.engine_core.engine_core.scheduler.block_size
+        return counters(llm), llm.collective_rpc(block_bytes)[0] / block_tokens
 
 
 @pytest.mark.parametrize(
