@@ -13,6 +13,7 @@ import torch
 from tests import npu_sim
 from tests.npu_sim.install import ROOT, install
 from vllm_npu_spec.devices.ascend import limits, stack, versions
+from vllm_npu_spec.devices.cpu.device import CpuDevice
 
 BIN = Path(sys.executable).parent
 AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
@@ -151,6 +152,12 @@ def test_the_task_queue_setting_is_refused_before_anything_loads(monkeypatch):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", " 2")
     with pytest.raises(RuntimeError, match="TASK_QUEUE_ENABLE=2"):
         stack.load()
+
+
+def test_the_cpu_device_refuses_a_torch_that_knows_no_accelerator(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: None)
+    with pytest.raises(RuntimeError, match=r"CPU-only build.*Install the default build"):
+        CpuDevice().load()
 
 
 def test_another_torch_npu_is_refused(monkeypatch):

@@ -30,6 +30,13 @@ class CpuDevice(Device):
         """Most CPUs emulate half precision, at several times the cost of float32."""
         return (torch.float32,)
 
+    def load(self) -> None:
+        if torch.accelerator.current_accelerator() is None:
+            raise RuntimeError(
+                f"torch {torch.__version__} is a CPU-only build, on which vLLM's model loader "
+                "fails. Install the default build of the same version, which also runs on a CPU."
+            )
+
     def open(self, index: int) -> None:
         logger.info_once("Loading the CPU kernels. The first start compiles them, in about 20 s.")
         from vllm_npu_spec.devices.cpu.kernels import CpuKernels
