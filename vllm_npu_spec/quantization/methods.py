@@ -65,7 +65,7 @@ class Int8Linear(LinearMethodBase):
             vector = torch.full([outputs], blank, dtype=dtype)
             add_parameter(layer, name, vector, output_dim=0, weight_loader=load)
 
-    def process_weights_after_loading(self, layer: nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         if not layer.prefix.endswith("kv_b_proj"):  # MLA dequantises that one, and never calls it.
             self.parts = [get_device().kernels.pack_int8_linear(w) for w in self._weights(layer)]
 
@@ -95,7 +95,7 @@ class Int8Linear(LinearMethodBase):
             )
         ]
 
-    def dequantize(self, layer: nn.Module) -> Tensor:
+    def dequantize(self, layer: Any) -> Tensor:
         values, loaded = take(layer, "weight"), {name: take(layer, name) for name in self.vectors}
         scale = loaded.get("weight_scale")
         if scale is None:
@@ -136,7 +136,7 @@ class Int8Experts(RoutesOnDevice, FusedMoEMethodBase):
                 layer, f"{name}_weight_scale", scale, weight_loader=load, quant_method="channel"
             )
 
-    def process_weights_after_loading(self, layer: nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         gate_up, down = (
             Int8Weight(take(layer, name), take(layer, f"{name}_scale")[..., 0])
             for name in ("w13_weight", "w2_weight")
