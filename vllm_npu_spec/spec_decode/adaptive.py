@@ -1,28 +1,47 @@
 """Adaptive drafting: the number of drafts that yields the most tokens a second."""
 
+import math
 from collections import defaultdict, deque
-from statistics import median
+from dataclasses import dataclass, field
 
 import numpy as np
 
 PRIOR = 0.8  # the acceptance that is assumed without evidence
 DECAY = 0.99  # of the evidence, each step
-TIMINGS = 3  # steps that it takes to trust a timing
-TIMING_LIFE = 1000  # steps; contexts grow, so a timing does not hold for ever
+LEAST_GAIN = 1.04  # in tokens over the next smaller choice, for one to be worth timing
+TIMINGS = 2  # steps that it takes to trust a timing
+# Steps until an unused choice is timed again. The first timings may be of a cold machine, so this
+# starts low and rises; contexts grow, so it has a cap.
+FIRST_LIFE, LONGEST_LIFE = 64, 1024
+
+
+@dataclass
+class Timing:
+    """Seconds a request in the latest steps. Noise only adds to them, so the least one counts."""
+
+    latest: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+    taken_at: int = 0
+    life: int = FIRST_LIFE
+
+    def is_known(self, now: int) -> bool:
+        if self.latest and now - self.taken_at > self.life:
+            self.latest.clear()
+            self.life = min(4 * self.life, LONGEST_LIFE)
+        return len(self.latest) >= TIMINGS
 
 
 class AdaptiveDrafting:
-    """Evidence fades towards a hopeful prior, so a drafter that was given up is tried again."""
+    """Evidence fades towards a hopeful prior, so a drafter that was given up is tried again.
+
+    The dearer a try, the higher the hope must climb first, so tries cost a few percent at most.
+    """
 
     def __init__(self, choices: tuple[int, ...]) -> None:
         self.choices = choices
         self._tried = np.zeros(max(choices))  # by position, given that all before were accepted
         self._accepted = np.zeros(max(choices))
         self._steps = 0
-        self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(
-            lambda: deque(maxlen=2 * TIMINGS - 1)
-        )
-        self._timed_at: dict[tuple[int, int], int] = {}
+        self._timings: dict[tuple[int, int], Timing] = defaultdict(Timing)
 
     def observe(
         self, size: int, k: int, seconds: float, verified: np.ndarray, accepted: np.ndarray
@@ -33,18 +52,23 @@ class AdaptiveDrafting:
         self._tried = self._tried * DECAY + tried.sum(0)
         self._accepted = self._accepted * DECAY + (positions < accepted[:, None]).sum(0)
         self._steps += 1
-        self._seconds[size, k].append(seconds)
-        self._timed_at[size, k] = self._steps
+        timing = self._timing(size, k)
+        timing.latest.append(seconds / size)
+        timing.taken_at = self._steps
 
     def choose(self, size: int, at_most: int) -> int:
-        choices = [k for k in self.choices if k <= at_most]
-        for k in reversed(choices):
-            if self._steps - self._timed_at.get((size, k), self._steps) > TIMING_LIFE:
-                self._seconds[size, k].clear()
-            if len(self._seconds[size, k]) < TIMINGS:
+        tokens, timings = self._tokens_a_step(), dict[int, Timing]()
+        for k in self.choices:
+            if k <= at_most and (not timings or tokens[k] > LEAST_GAIN * tokens[max(timings)]):
+                timings[k] = self._timing(size, k)
+        for k in reversed(timings):
+            if not timings[k].is_known(self._steps):
                 return k
-        tokens = self._tokens_a_step()
-        return max(choices, key=lambda k: tokens[k] / median(list(self._seconds[size, k])))
+        return max(timings, key=lambda k: tokens[k] / min(timings[k].latest))
+
+    def _timing(self, size: int, k: int) -> Timing:
+        """Near sizes share one, or batches beyond the graphs would do little but take timings."""
+        return self._timings[round(4 * math.log2(size)), k]
 
     def _tokens_a_step(self) -> list[float]:
         """By k. A position without evidence is taken to do as well as the one before."""
