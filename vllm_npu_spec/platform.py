@@ -8,6 +8,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.selection import VARIABLE, check_requested, check_torch_npu
+from vllm_npu_spec.registration import register_with_vllm
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -14,7 +14,6 @@ from vllm.distributed import (
 )
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
-from vllm.profiler.wrapper import create_worker_profiler
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
@@ -51,6 +50,7 @@ class Worker(WorkerBase):
             device.binding.dist_backend,
             timedelta(seconds=seconds) if seconds else None,
         )
+        destroy_model_parallel()  # An engine that failed to start here may have left its groups.
         ensure_model_parallel_initialized(
             parallel.tensor_parallel_size, 1, 1, parallel.decode_context_parallel_size
         )
@@ -138,9 +138,7 @@ class Worker(WorkerBase):
                 self._profiler.stop()
             return
         name = f"{profile_prefix or 'worker'}_rank{self.rank}"
-        self._profiler = create_worker_profiler(
-            config, worker_name=name, local_rank=self.local_rank, profiler_kwargs=profiler_kwargs
-        )
+        self._profiler = get_device().profiler(config, name, self.local_rank, profiler_kwargs)
         self._profiler.start(delay_iterations=delay_iterations, max_iterations=max_iterations)
 
     def get_model(self) -> nn.Module:

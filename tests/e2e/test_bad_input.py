@@ -1,12 +1,13 @@
 """Bad input gives one message with the cause and the fix, before weights load where it can."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
-from vllm import EngineArgs
+from vllm import EngineArgs, ModelRegistry
 
 from tests.e2e.engine import DEVICE, DTYPE, drafted_by, engine
 from tests.models import heads
@@ -55,13 +56,14 @@ def test_unsupported_options(zoo, options, message):
     ("model_type", "architecture", "message"),
     [
         ("gemma", "GemmaForCausalLM", "the architecture.*Gemma.*It generates text with Llama"),
-        pytest.param(
-            "llava", "LlavaForConditionalGeneration", "multimodal", marks=pytest.mark.slow
-        ),
-        pytest.param("jamba", "JambaForCausalLM", "hybrid", marks=pytest.mark.slow),
+        ("llava", "LlavaForConditionalGeneration", "multimodal models"),
+        ("jamba", "JambaForCausalLM", "hybrid"),
     ],
 )
 def test_unsupported_models(zoo, model_type, architecture, message):
+    # Given the class, vLLM need not start a process to inspect it.
+    module = importlib.import_module(f"vllm.model_executor.models.{model_type}")
+    ModelRegistry.register_model(architecture, getattr(module, architecture))
     folder = zoo.folder()
     config = {"model_type": model_type, "architectures": [architecture]}
     (folder / "config.json").write_text(json.dumps(config))
@@ -76,12 +78,17 @@ def test_unsupported_models(zoo, model_type, architecture, message):
         (dict(num_speculative_tokens=0), "greater than 0"),
         (dict(draft_sample_method="probabilistic"), "draft_sample_method.*Remove it"),
         (dict(rejection_sample_method="block"), "rejection_sample_method='block'"),
-        (dict(max_model_len=100), "max_model_len below the target's"),
     ],
 )
 def test_unsupported_speculation(zoo, changes, message):
     with pytest.raises(ValueError, match=message):
         configure(zoo.target(), speculative_config=drafted_by(zoo.target(), 3) | changes)
+
+
+def test_a_drafter_with_a_shorter_limit_of_its_own(zoo):
+    spec = drafted_by(heads.original_eagle(zoo, zoo.target()), 3, "eagle", max_model_len=50)
+    with pytest.raises(ValueError, match="max_model_len below the target's"):
+        configure(zoo.target(), speculative_config=spec)
 
 
 def test_combinations_that_no_backend_serves(zoo, monkeypatch):

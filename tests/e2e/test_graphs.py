@@ -47,7 +47,7 @@ def test_every_batch_size_up_to_past_the_largest_graph(zoo, k):
         assert_all_accepted(llm)
 
 
-def test_a_batch_that_shrinks_and_regrows_accepts_as_in_eager_mode(zoo):
+def test_a_batch_that_shrinks_and_regrows_accepts_as_in_eager_mode(zoo, plugin_log):
     """Twenty requests on sparse graphs, with an eager drafter too."""
     target, prompts = zoo.target(), prompts_of(*range(1, 31))
     params = [greedy(2 + 7 * i % 19) for i in range(30)]
@@ -63,6 +63,7 @@ def test_a_batch_that_shrinks_and_regrows_accepts_as_in_eager_mode(zoo):
             stats = stats_of(llm)
         drafting_steps = stats["prefill_steps"] + (eager or eager_drafter) * stats["decode_steps"]
         assert calls["draft"] == 3 * drafting_steps
+        assert ("forfeits the single replay" in plugin_log.text) == eager_drafter
         assert stats["replays"] == (0 if eager else stats["decode_steps"])
     assert min(accepted[0]) > 0
     for graphed in accepted[1:]:
@@ -188,3 +189,12 @@ def test_half_precision_stays_within_its_margin(zoo, monkeypatch, planted):
     else:
         assert_greedy(target, prompts, outputs, exact=False)
         assert sum(accepted) > 0.8 * sum(verified)
+
+
+def test_the_profiler_switches_write_a_trace(zoo, tmp_path):
+    profiler = {"profiler": "torch", "torch_profiler_dir": str(tmp_path)}
+    with engine(zoo.target(), batch_sizes=[1], profiler_config=profiler) as llm:
+        llm.start_profile("step")
+        generate(llm, prompts_of(3), greedy(3))
+        llm.stop_profile()
+    assert list(tmp_path.glob("step_rank0*"))

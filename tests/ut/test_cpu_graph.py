@@ -14,7 +14,7 @@ def _inference():
 
 
 def captured(work):
-    graph = CpuGraph({})
+    graph = CpuGraph({}, pool={})
     return graph, graph.capture(lambda params: work())
 
 

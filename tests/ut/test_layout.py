@@ -5,8 +5,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "vllm_npu_spec"
 ORDER = [
-    *("cli", "__init__", "platform", "worker", "runner", "graphs", "spec_decode", "sampling"),
-    *("layers", "quantization", "attention", "state", "config", "devices", "log"),
+    *("cli", "__init__", "platform", "worker", "registration", "runner", "graphs", "spec_decode"),
+    *("sampling", "quantization", "layers", "attention", "state", "config", "devices", "log"),
 ]
 
 

@@ -22,11 +22,6 @@ def settle_graphs(config: VllmConfig, device: Device) -> None:
     if mode not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
         logger.info("cudagraph_mode %s becomes FULL_DECODE_ONLY: prefills run eagerly.", mode.name)
     compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
-    if config.speculative_config and config.speculative_config.enforce_eager:
-        logger.warning_once(
-            "enforce_eager in the speculative config forfeits the single replay: only the target "
-            "is captured, and every draft pass is launched from Python."
-        )
 
     width, limits = config.num_speculative_tokens + 1, config.scheduler_config
     most = max(1, min(limits.max_num_seqs, limits.max_num_batched_tokens // width))

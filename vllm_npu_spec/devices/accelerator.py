@@ -47,8 +47,9 @@ class Accelerator(Device):
     def kv_cache_bytes(self, rehearse: Callable[[], object], share: float, need: range) -> int:
         weights = self.used_bytes()
         self.api.reset_peak_memory_stats()
+        allocated = self.api.memory_allocated()
         graphs = rehearse()
-        activations = self.api.max_memory_allocated() - self.api.memory_allocated()
+        activations = self.api.max_memory_allocated() - allocated
         resident = self.used_bytes()
         del graphs
         self.release_graphs()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -120,6 +121,14 @@ class Device(ABC):
 
     @abstractmethod
     def new_graph(self, params: RoleParams) -> Graph: ...
+
+    def profiler(self, config: Any, name: str, rank: int, options: dict[str, Any] | None) -> Any:
+        """A `WorkerProfiler` for vLLM's `ProfilerConfig`."""
+        from vllm.profiler.wrapper import create_worker_profiler
+
+        return create_worker_profiler(
+            config, worker_name=name, local_rank=rank, profiler_kwargs=options
+        )
 
     def release_graphs(self) -> None:  # noqa: B027
         """Give back the graphs' memory, once every graph has been dropped."""

@@ -69,6 +69,11 @@ class Launcher:
         keys = self.graph_keys()
         if not keys:
             return
+        if self.eager_drafter:
+            logger.warning(
+                "enforce_eager in the speculative config forfeits the single replay: only the "
+                "target is captured, and every draft pass is launched from Python."
+            )
         self.rehearse(self.decode_batch(1, keys[0].k), Variant.FULL)
         started, used = time.perf_counter(), self.device.used_bytes()
         quiet = not (is_global_first_rank() and self.config.load_config.use_tqdm_on_load)

@@ -36,8 +36,9 @@ class Runner:
         self.launcher = Launcher(device, config, step)
         self.stats: Counter[str] = Counter(decode_steps=0, prefill_steps=0, replays=0)
         self.launch_seconds = 0.0
+        self._draft_counts = draft_counts(config)
         adaptive = Settings.of(config).adaptive
-        self._adaptive = AdaptiveDrafting(draft_counts(config)) if adaptive else None
+        self._adaptive = AdaptiveDrafting(self._draft_counts) if adaptive else None
         has_drafter = step.proposer is not None and step.proposer.model is not None
         self._watch = AcceptanceWatch() if has_drafter and step.synthetic is None else None
         self._lockstep = in_lockstep(config)
@@ -147,7 +148,7 @@ class Runner:
         """The batch, and whether it has a graph. Ranks that share experts pick alike."""
         own = Demand(k, len(decodes), len(chunks), sum(chunks.values()))
         demands = gather_demands(own) if self._lockstep else [own]
-        k = max(min(draft_counts(self.config)), *(demand.k for demand in demands))
+        k = max(self._draft_counts[0], *(demand.k for demand in demands))
         tokens, requests = map(max, zip(*(demand.padded(k) for demand in demands), strict=True))
         if not any(demand.prefills for demand in demands):
             padded = self.launcher.graphs.padded_size(requests)

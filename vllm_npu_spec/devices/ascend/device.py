@@ -58,6 +58,11 @@ class AscendDevice(Accelerator):
         if not hasattr(self, "kernels"):
             self.kernels = AscendKernels(self.torch_device)
 
+    def profiler(self, config: Any, name: str, rank: int, options: dict[str, Any] | None) -> Any:
+        from vllm_npu_spec.devices.ascend.profiler import AscendProfiler
+
+        return AscendProfiler(config, name)
+
     @cached_property
     def _update_stream(self) -> Any:
         return self.api.Stream()
