@@ -111,7 +111,9 @@ class Worker(WorkerBase):
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds | None:
-        return self.runner.draft_ids(list(self._scheduled)) if self.speculative_config else None
+        running = self.runner.requests
+        scheduled = {name: running[name] for name in self._scheduled if name in running}
+        return self.runner.grammars.show_drafts(scheduled) if self.speculative_config else None
 
     @torch.inference_mode()
     def execute_dummy_batch(self) -> None:

@@ -55,9 +55,9 @@ def test_unsupported_options(zoo, options, message):
 @pytest.mark.parametrize(
     ("model_type", "architecture", "message"),
     [
-        ("gemma", "GemmaForCausalLM", "the architecture.*Gemma.*It generates text with Llama"),
+        ("gemma2", "Gemma2ForCausalLM", "the architecture.*Gemma.*It generates text with Llama"),
         ("llava", "LlavaForConditionalGeneration", "multimodal models"),
-        ("jamba", "JambaForCausalLM", "hybrid"),
+        ("qwen3_next", "Qwen3NextForCausalLM", "hybrid"),
     ],
 )
 def test_unsupported_models(zoo, model_type, architecture, message):
@@ -148,7 +148,7 @@ def test_a_model_outside_the_operators_limits(zoo, changes, message):
         ("head", "d2t", "lacks d2t"),
         ("head", "absent", "Cannot find any model weights"),
         ("target", "truncated", "truncated or damaged.*Download it again"),
-        ("target", "model.norm.weight", "not initialized from checkpoint.*model.norm.weight"),
+        ("target", "model.norm.weight", "lacks weights.*model.norm.weight.*Download it again"),
     ],
 )
 def test_damaged_weights(zoo, victim, damage, message):
@@ -169,7 +169,7 @@ def test_damaged_weights(zoo, victim, damage, message):
 def test_mtp_without_mtp_weights(zoo):
     target = edited(zoo, zoo.target("deepseek"), num_nextn_predict_layers=1)
     spec = {"method": "mtp", "num_speculative_tokens": 1}
-    with pytest.raises(ValueError, match=r"MTP.* missing"), engine(target, spec):
+    with pytest.raises(ValueError, match=r"lacks weights.*enorm.*has no MTP module"), engine(target, spec):
         pass
 
 

@@ -69,7 +69,11 @@ class EagleHead(CompleteHead, llama_eagle.EagleLlamaForCausalLM):
 
 
 class Eagle3Head(CompleteHead, llama_eagle3.Eagle3LlamaForCausalLM):
-    pass
+    """On dummy weights, vLLM would swap a draft vocabulary for the target's output layer."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        llama_eagle3.Eagle3LlamaForCausalLM.__init__(self, vllm_config=vllm_config, prefix=prefix)
+        self.has_own_lm_head = self.draft_id_to_target_id is not None
 
 
 class Eagle3Qwen3Head(CompleteHead, qwen3_eagle3.Eagle3Qwen3ForCausalLM):

@@ -33,6 +33,13 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, PagedCache]:
         raise ValueError(
             f"A weight file of {loading} is truncated or damaged ({error}). Download it again."
         ) from error
+    except ValueError as error:
+        if "not initialized from checkpoint" not in str(error):
+            raise
+        raise ValueError(
+            f"{loading} lacks weights ({error}). Download it again. If only the last layer is "
+            "missing, the checkpoint has no MTP module: use another speculative method."
+        ) from error
     models = [target, proposer.model] if proposer and proposer.model else [target]
     pack_weights(device.kernels, models, config.model_config)
 

@@ -1,5 +1,6 @@
 """The running requests, kept in step with the scheduler."""
 
+from torch import Tensor
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from vllm_npu_spec.runner.prompt_logprobs import PromptLogprobs
@@ -28,6 +29,17 @@ class Requests(dict[str, Request]):
             if new_blocks:
                 blocks.append((request, new_blocks[0]))
         self.step.rows.append_blocks(blocks)
+
+    def score_prompts(self, chunks: dict[str, int], hidden: Tensor) -> dict[str, PromptLogprobs]:
+        """Take in a step's prefills, which end `hidden`. Return the prompts that it completes."""
+        complete, first = {}, len(hidden) - sum(chunks.values())
+        for name, length in chunks.items():
+            if name in self.prompt_logprobs:
+                self.prompt_logprobs[name].add_chunk(hidden[first : first + length])
+                if length == self[name].prefill_left:
+                    complete[name] = self.prompt_logprobs.pop(name)
+            first += length
+        return complete
 
     def _admit(self, new: NewRequestData) -> Request:
         self._remove(new.req_id)  # Streaming input sends a request again, with a longer prompt.

@@ -22,8 +22,9 @@ class Request:
     num_blocks: int = 0
 
     @property
-    def is_prefilling(self) -> bool:
-        return self.computed_bound < len(self.prefill)
+    def prefill_left(self) -> int:
+        """Before the current step; not positive for a decode."""
+        return len(self.prefill) - self.computed_bound
 
 
 class Rows:

@@ -1,0 +1,41 @@
+"""The exchange with the scheduler's grammars: real drafts go out, and bitmasks come back."""
+
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds
+
+from vllm_npu_spec.runner.planner import Plan
+from vllm_npu_spec.runner.step import Step
+from vllm_npu_spec.sampling.grammar import Grammar
+from vllm_npu_spec.state.rows import Request
+
+
+class GrammarExchange:
+    def __init__(self, step: Step, max_drafts: int) -> None:
+        self.step, self.max_drafts = step, max_drafts
+        self._shown: set[str] = set()
+
+    def show_drafts(self, requests: dict[str, Request]) -> DraftTokenIds:
+        """Waits for the device, but only for a grammar: else the number of drafts is enough."""
+        drafts = {name: [-1] * self.max_drafts for name in requests}
+        rows = {name: r.row for name, r in requests.items() if Grammar.applies(r.params)}
+        if rows:
+            real = self.step.rows.read_drafts(list(rows.values()), self.max_drafts)
+            drafts.update(zip(rows, real, strict=True))
+        self._shown = set(rows)
+        return DraftTokenIds(list(drafts), list(drafts.values()))
+
+    def take_masks(
+        self, plan: Plan, schedule: SchedulerOutput, masks: GrammarOutput | None
+    ) -> list[str]:
+        """Return the requests that may accept no draft in this step.
+
+        The masks that follow a draft which the scheduler has not seen allow everything.
+        """
+        shown, self._shown = self._shown, set()
+        structured = [name for name, r in plan.requests.items() if Grammar.applies(r.params)]
+        if structured:
+            draws = dict(zip(plan.requests, plan.batch.sampled.host_lens, strict=False))
+            ids = masks.structured_output_request_ids if masks else []
+            self.step.sampler.grammar.set_masks(draws, ids, masks and masks.grammar_bitmask)
+        drafts = schedule.scheduled_spec_decode_tokens
+        return [name for name in structured if name not in shown and -1 in drafts.get(name, ())]
