@@ -33,7 +33,9 @@ def run(variables, *command):
 
 def start_engine(variables, model):
     options = "enforce_eager=True, max_model_len=64, kv_cache_memory_bytes=1 << 24"
-    return run(variables, sys.executable, "-c", f"import vllm; vllm.LLM({model!r}, {options})")
+    config = f"vllm.LLM({model!r}, {options}).llm_engine.vllm_config"
+    source = f"import vllm; print({config}.parallel_config.worker_cls)"
+    return run(variables, sys.executable, "-c", source)
 
 
 def failure_of_check(variables):
@@ -133,7 +135,7 @@ def test_beside_vllm_ascend_the_logged_setting_works(tmp_path, zoo):
     assert advice in failure_of_check(variables)
     advised = start_engine(variables | {"VLLM_PLUGINS": "npu_spec"}, zoo.target().path)
     assert advised.returncode == 0 and advice not in advised.stdout
-    assert "Platform plugin npu_spec is activated" in advised.stdout
+    assert "vllm_npu_spec.worker.Worker" in advised.stdout.splitlines()
 
 
 @pytest.mark.slow
