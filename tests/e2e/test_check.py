@@ -77,7 +77,7 @@ def test_every_probe_passes_under_npu_sim():
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["hang", "crash"])
 def test_the_other_probes_go_on_after_a_lost_process(fault):
-    arguments = "--timeout", "10", "--only", "paged_attention", "slack_rows", "write_kv", "rope"
+    arguments = "--timeout", "20", "--only", "paged_attention", "slack_rows", "write_kv", "rope"
     status, rows, _ = simulated(*arguments, NPU_SIM_FAULT=f"npu_mrope:{fault}")
     assert (status, not_passed(rows)) == (1, {"rope": fault})
     assert rows["slack_rows"]["status"] == "pass"

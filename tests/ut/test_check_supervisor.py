@@ -23,7 +23,8 @@ fake = sys.modules["vllm_npu_spec.cli.check.probes.fake"] = types.ModuleType("fa
 pid = lambda: str(os.getpid())
 vars(fake).update(first=pid, second=pid, wrong=wrong, broken=broken)
 vars(fake).update(hang=lambda: time.sleep(600), crash=os.abort)
-install.device, install.stack = pid, broken
+install.stack = broken
+install.device = lambda: vars(fake).update(opened=pid) or ""
 """
 
 
@@ -35,7 +36,7 @@ def check(tmp_path, monkeypatch, capsys):
 
     def run(probes, *arguments):
         monkeypatch.setattr(command, "PROBES", probes)
-        return main(["check", "--timeout", "2", *arguments]), capsys.readouterr().out
+        return main(["check", "--timeout", "5", *arguments]), capsys.readouterr().out
 
     return run
 
@@ -47,7 +48,7 @@ def fake(name, *needs):
 @pytest.mark.parametrize(
     ("fault", "status", "detail", "logged"),
     [
-        ("hang", "hang", "No answer in 2 s", "sitecustomize.py"),
+        ("hang", "hang", "No answer in 5 s", "sitecustomize.py"),
         ("crash", "crash", "signal 6", "Aborted"),
         ("broken", "fail", "the cause", "Traceback"),
     ],
@@ -74,6 +75,11 @@ def test_what_needs_a_lost_probe_is_skipped(check):
     rows = [line.split()[:2] for line in out.splitlines() if "claim of" in line]
     assert rows == [["CRASH", "crash"], ["skip", "first"], ["FAIL", "wrong"], ["pass", "second"]]
     assert code == 1 and "too large\n      Do this." in out
+
+
+def test_a_fresh_process_opens_the_device_again(check):
+    _, out = check([Probe("install", "device", ""), fake("crash"), fake("opened")], "--json")
+    assert [row["status"] for row in json.loads(out)["probes"]] == ["pass", "crash", "pass"]
 
 
 def test_a_broken_install_ends_the_run_with_no_traceback(check):

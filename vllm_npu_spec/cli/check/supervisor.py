@@ -83,6 +83,7 @@ def run_probes(probes: Sequence[Probe], timeout: float, facts: dict[str, str]) -
     """Adds to `facts` what the probes learn of the host."""
     child: Child | None = None
     lost: set[str] = set()
+    set_up: list[Probe] = []  # what a fresh child has to repeat
     try:
         for probe in probes:
             if causes := [name for name in probe.needs if name in lost]:
@@ -92,8 +93,9 @@ def run_probes(probes: Sequence[Probe], timeout: float, facts: dict[str, str]) -
             answer: dict[str, Any] = {"status": "pass"}
             if child is None:
                 child = Child()
-                if probe.group != "install":  # Its imports must not count against the deadline.
-                    answer = child.ask(Probe("install", "device", ""), SLOW_SECONDS)
+                for step in set_up:  # The imports must not count against a kernel's deadline.
+                    if answer["status"] == "pass":
+                        answer = child.ask(step, max(timeout, SLOW_SECONDS))
             if answer["status"] == "pass":
                 answer = child.ask(probe, max(timeout, SLOW_SECONDS) if probe.is_slow else timeout)
             facts.update(answer.pop("facts", {}))
@@ -107,8 +109,10 @@ def run_probes(probes: Sequence[Probe], timeout: float, facts: dict[str, str]) -
             if not answer.get("usable"):
                 child.close()
                 child = None
-            if probe.group == "install" and not passed:
-                return
+            if probe.group == "install":
+                if not passed:
+                    return
+                set_up.append(probe)
     finally:
         if child:
             child.close()
