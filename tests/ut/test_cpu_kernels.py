@@ -152,3 +152,20 @@ def test_misfits_raise_rather_than_read_other_memory(cpu):
         kernels.rope(torch.tensor([4]), x, x, torch.randn(4, 16), 16, True)
     with pytest.raises(AssertionError, match="outside the cache"):
         kernels.write_kv(x[None], x[None], KVCache(pages, pages), torch.tensor([16]).int())
+
+
+def test_a_replay_gives_the_bits_of_an_eager_call(cpu):
+    x, n = torch.zeros(3, 40), torch.zeros(3, 1, dtype=torch.int64)
+
+    def work(_=None):
+        copied = torch.empty(3, 40).copy_(x[0])
+        bits = ((n ^ torch.arange(40)) >> 3) * 0x735A_2D97 & 0xFFFF
+        mixed = n - n.int(), n * 0.5, n.add(n, alpha=2), n[0, 0] - 1, n + True
+        return copied, bits, mixed, x.argmax(-1), x.T.max(0), x.argmax(0, True), x[0].argmax(0)
+
+    graph = cpu.new_graph({})
+    result = graph.capture(work)
+    x.normal_().round_()  # with ties
+    n.random_(-(2**40), 2**40)
+    graph.replay()
+    assert_close(result, work(), rtol=0, atol=0)

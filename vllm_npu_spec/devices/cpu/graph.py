@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vllm_npu_spec.devices.cpu.ops import COMPILED, as_arrays, follow_torch_threads
+from vllm_npu_spec.devices.cpu.shortcuts import shortcut
 from vllm_npu_spec.devices.cpu.strict import NoHostMethods, check_op
 from vllm_npu_spec.devices.graph import Graph, Result, RoleParams
 
@@ -56,10 +56,10 @@ class Call:
         op, args = self.op, thaw(self.args)
         if op in COMPILED:
             return partial(COMPILED[op], *as_arrays(args))
-        if op is aten.copy_.default:
-            return bind_copy(*args[:2])
         run = partial(op, *args, **{name: thaw(arg) for name, arg in self.kwargs.items()})
         places = {index: thaw(view) for index, view in self.results.items()}
+        if not self.kwargs and (quick := shortcut(op, args, list(places.values()))):
+            return quick
 
         def run_and_wait() -> None:
             result = run()
@@ -73,13 +73,6 @@ class Call:
                 place.copy_(results[index])
 
         return run_and_wait if op.namespace == "c10d" else run_and_store if places else run
-
-
-def bind_copy(target: Tensor, source: Any) -> Callable[[], object]:
-    """Every attention layer ends in a small copy, which NumPy starts far sooner than torch."""
-    if isinstance(source, Tensor) and target.dtype == source.dtype == torch.float32:
-        return partial(np.copyto, *as_arrays([target, source]))
-    return partial(target.copy_, source)
 
 
 def thaw(arg: Any) -> Any:
