@@ -28,6 +28,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     device = config.getoption("--device") or ("npu-sim" if os.environ.get("NPU_SIM") else "cpu")
     os.environ.update(ENVIRONMENT, TEST_DEVICE=device)
+    # Containers often set this, and then each of the many children would compile vLLM anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     root = str(Path(__file__).parents[1])  # Spawned workers unpickle functions from the tests.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
     if device != "npu-sim":

@@ -169,7 +169,10 @@ def test_damaged_weights(zoo, victim, damage, message):
 def test_mtp_without_mtp_weights(zoo):
     target = edited(zoo, zoo.target("deepseek"), num_nextn_predict_layers=1)
     spec = {"method": "mtp", "num_speculative_tokens": 1}
-    with pytest.raises(ValueError, match=r"lacks weights.*enorm.*has no MTP module"), engine(target, spec):
+    with (
+        pytest.raises(ValueError, match=r"lacks weights.*enorm.*has no MTP module"),
+        engine(target, spec),
+    ):
         pass
 
 

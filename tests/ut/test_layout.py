@@ -6,7 +6,8 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[2] / "vllm_npu_spec"
 ORDER = [
     *("cli", "__init__", "platform", "worker", "registration", "runner", "graphs", "spec_decode"),
-    *("sampling", "quantization", "layers", "attention", "state", "config", "devices", "log"),
+    *("sampling", "quantization", "layers", "attention", "state", "config", "devices"),
+    *("log", "aliases"),
 ]
 
 

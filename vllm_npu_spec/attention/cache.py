@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import nn
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.mla import LatentAttention
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.devices.span import KVCache
 
 
-def attention_layers(model: nn.Module) -> list[nn.Module]:
+def attention_layers(model: VllmModule) -> list[VllmModule]:
     return [layer for layer in model.modules() if isinstance(layer, Attention | LatentAttention)]
 
 
@@ -22,7 +22,7 @@ class PagedCache:
     """All layers share one block table, so a sliding window hides keys but frees no block."""
 
     def __init__(
-        self, device: Device, models: Sequence[nn.Module], block_size: int, dtype: torch.dtype
+        self, device: Device, models: Sequence[VllmModule], block_size: int, dtype: torch.dtype
     ) -> None:
         self.device, self.block_size, self.dtype = device, block_size, dtype
         self.layers = [layer for model in models for layer in attention_layers(model)]

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import get_dcp_group
 from vllm.forward_context import create_forward_context, override_forward_context
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.cache import attention_layers
 from vllm_npu_spec.attention.context_parallel import Shard
 from vllm_npu_spec.attention.gqa import GqaBackend
@@ -21,7 +22,7 @@ from vllm_npu_spec.state.rows import Rows
 class Forward:
     """A model in its role. The role picks the graph params, so no caller can mix them up."""
 
-    def __init__(self, model: nn.Module, role: Role, config: VllmConfig, rows: Rows) -> None:
+    def __init__(self, model: VllmModule, role: Role, config: VllmConfig, rows: Rows) -> None:
         self.model, self.role, self.config, self.rows = model, role, config, rows
         self.shard = Shard(get_dcp_group().rank_in_group, get_dcp_group().world_size)
         latent = isinstance(attention_layers(model)[0], LatentAttention)

@@ -71,9 +71,12 @@ class Bounds:
     def device(self) -> Tensor:
         return self.rule(self.device_base)
 
-    def map(self, rule: Callable[[Any], Any], more_slack: int = 0) -> "Bounds":
+    def map(self, rule: Callable[[Any], Any]) -> "Bounds":
         """`rule` must work on an array and on a tensor alike."""
-        return replace(self, slack=self.slack + more_slack, rule=lambda x: rule(self.rule(x)))
+        return replace(self, rule=lambda x: rule(self.rule(x)))
+
+    def plus(self, tokens: int, more_slack: int = 0) -> "Bounds":
+        return replace(self.map(lambda x: x + tokens), slack=self.slack + more_slack)
 
 
 @dataclass(frozen=True)

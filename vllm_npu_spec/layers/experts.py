@@ -3,16 +3,17 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.kernels import Experts, Routing
 
 
-def routing_of(layer: nn.Module) -> Routing:
+def routing_of(layer: VllmModule) -> Routing:
     grouped = layer.use_grouped_topk
     return Routing(
         top_k=layer.top_k,
@@ -25,7 +26,7 @@ def routing_of(layer: nn.Module) -> Routing:
     )
 
 
-def first_local_expert(layer: nn.Module) -> int:
+def first_local_expert(layer: VllmModule) -> int:
     return 0 if layer.expert_map is None else int(torch.nonzero(layer.expert_map >= 0)[0])
 
 
@@ -37,7 +38,7 @@ class RoutesOnDevice:
     is_monolithic = True
 
     def apply_monolithic(
-        self, layer: nn.Module, x: Tensor, router_logits: Tensor, **unused: Any
+        self, layer: VllmModule, x: Tensor, router_logits: Tensor, **unused: Any
     ) -> Tensor:
         weights, ids = get_device().kernels.route(router_logits, routing_of(layer))
         return self.experts(x, weights, ids)
@@ -45,7 +46,7 @@ class RoutesOnDevice:
 
 @UnquantizedFusedMoEMethod.register_oot
 class FloatExperts(RoutesOnDevice, UnquantizedFusedMoEMethod):
-    def process_weights_after_loading(self, layer: nn.Module) -> None:
+    def process_weights_after_loading(self, layer: VllmModule) -> None:
         self.experts = get_device().kernels.pack_experts(
             layer.w13_weight.data,
             layer.w2_weight.data,

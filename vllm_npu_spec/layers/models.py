@@ -65,7 +65,7 @@ class EagleHead(CompleteHead, llama_eagle.EagleLlamaForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         llama_eagle.EagleLlamaForCausalLM.__init__(self, vllm_config=vllm_config, prefix=prefix)
         fc = self.get_submodule("model.fc")
-        fc.bias = nn.Parameter(torch.zeros(self.config.hidden_size), requires_grad=False)
+        fc.bias = nn.Parameter(torch.zeros(len(fc.get_parameter("weight"))), requires_grad=False)
 
 
 class Eagle3Head(CompleteHead, llama_eagle3.Eagle3LlamaForCausalLM):

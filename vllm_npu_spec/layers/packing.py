@@ -11,6 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
 )
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.mla import LatentAttention
 from vllm_npu_spec.devices.kernels import Kernels, Linear
 from vllm_npu_spec.layers.elementwise import DeviceRope
@@ -22,16 +23,16 @@ class PackedMethod(UnquantizedEmbeddingMethod):
     def __init__(self, linear: Linear) -> None:
         self.linear = linear
 
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: VllmModule, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.linear(x, bias)
 
 
-def release(layer: nn.Module) -> None:
+def release(layer: VllmModule) -> None:
     """Drop a weight that lives on in another form. vLLM's routers still read its dtype."""
     layer.weight = nn.Parameter(torch.empty(0, dtype=layer.weight.dtype), requires_grad=False)
 
 
-def take_float_weight(layer: nn.Module) -> Tensor:
+def take_float_weight(layer: VllmModule) -> Tensor:
     if dequantize := getattr(layer.quant_method, "dequantize", None):
         return dequantize(layer)
     weight = layer.weight.data
@@ -39,7 +40,7 @@ def take_float_weight(layer: nn.Module) -> Tensor:
     return weight
 
 
-def pack_weights(kernels: Kernels, models: Sequence[nn.Module], config: ModelConfig) -> None:
+def pack_weights(kernels: Kernels, models: Sequence[VllmModule], config: ModelConfig) -> None:
     """Once all are loaded: to share a layer, the draft compares its weight with the target's."""
     layers = [item for model in models for item in model.named_modules(remove_duplicate=False)]
     for _, layer in layers:

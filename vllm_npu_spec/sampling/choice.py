@@ -19,7 +19,8 @@ class Choice:
         self._unseeded = random.Random(engine_seed)
         self.seeds = device.zeros((num_rows,), torch.int64)
         # [R, 4]: temperature, min-p, top-k and top-p. The padding row keeps these neutral ones.
-        self.settings = device.upload(np.tile(np.float32([0, 0, vocab, 1]), (num_rows, 1)))
+        neutral = np.array([0, 0, vocab, 1], np.float32)
+        self.settings = device.upload(np.tile(neutral, (num_rows, 1)))
         self._token_bits = noise.mix(torch.arange(vocab)).to(device.torch_device)
 
     def admit(self, request: Request) -> None:

@@ -1,10 +1,11 @@
 """A small language model as the drafter."""
 
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import VllmConfig, replace
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.spec_decode.proposer import Drafts, Proposer, Verified, best_token
@@ -13,9 +14,9 @@ from vllm_npu_spec.state.rows import Rows
 
 
 class DraftModelProposer(Proposer):
-    model: nn.Module
+    model: VllmModule
 
-    def __init__(self, config: VllmConfig, target: nn.Module, rows: Rows) -> None:
+    def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         draft = config.speculative_config.draft_model_config
         self.model = get_model(
             vllm_config=replace(config, model_config=draft, quant_config=None),
@@ -26,7 +27,7 @@ class DraftModelProposer(Proposer):
 
     def propose(self, batch: Batch, verified: Verified, params: RoleParams) -> Drafts:
         # One token more than the target saw: the new one, which may follow k accepted drafts.
-        ends = batch.ends.map(lambda ends: ends + 1)
+        ends = batch.ends.plus(1)
         meta = self.forward.describe(batch, batch.extended, verified.start, ends, params)
         hidden = self.forward(meta, self.forward.tokens(batch, meta))
         new_token = batch.extended.starts[:-1] + verified.last + 1
@@ -34,7 +35,7 @@ class DraftModelProposer(Proposer):
         drafts = [self._best_token(hidden[new_token])] if batch.k else []
         computed = verified.computed
         for step in range(1, batch.k):
-            later = ends.map(lambda ends, step=step: ends + step, more_slack=batch.k)
+            later = ends.plus(step, more_slack=batch.k)
             meta = self.forward.describe(batch, batch.single, computed + step, later, params)
             drafts.append(self._best_token(self.forward(meta, drafts[-1])))
         return Drafts.full(drafts, computed)

@@ -1,11 +1,12 @@
 """Heads that draft from the target's hidden states: Eagle, Eagle3 and MTP."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.config.heads import aux_layers
 from vllm_npu_spec.devices.graph import RoleParams
@@ -17,9 +18,9 @@ from vllm_npu_spec.state.rows import Rows
 class EagleProposer(Proposer):
     """A head's row at position i pairs the hidden state at i with token i + 1."""
 
-    model: nn.Module
+    model: VllmModule
 
-    def __init__(self, config: VllmConfig, target: nn.Module, rows: Rows) -> None:
+    def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         spec = config.speculative_config
         if spec.uses_aux_hidden_states:
             if layers := aux_layers(spec):
@@ -43,7 +44,7 @@ class EagleProposer(Proposer):
         drafts = [self.best_token(output, features)] if batch.k else []
         computed = verified.computed
         for step in range(1, batch.k):
-            ends = batch.ends.map(lambda ends, step=step: ends + step, more_slack=batch.k)
+            ends = batch.ends.plus(step, more_slack=batch.k)
             meta = self.forward.describe(batch, batch.single, computed + (step - 1), ends, params)
             output, features = self.forward(meta, drafts[-1], hidden_states=features)
             drafts.append(self.best_token(output, features))

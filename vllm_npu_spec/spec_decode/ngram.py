@@ -2,9 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 from vllm.config import VllmConfig
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.spec_decode.proposer import Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
@@ -14,7 +14,7 @@ from vllm_npu_spec.state.rows import Rows
 class NgramProposer(Proposer):
     """Takes the longest match, and of those the earliest."""
 
-    def __init__(self, config: VllmConfig, target: nn.Module, rows: Rows) -> None:
+    def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         self.rows = rows
         self.shortest = config.speculative_config.prompt_lookup_min
         self.longest = config.speculative_config.prompt_lookup_max

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.state.batch import Batch
 
@@ -26,7 +27,7 @@ class Verified(NamedTuple):
 
 class Drafts(NamedTuple):
     tokens: Tensor  # [B, k]
-    count: Tensor  # [B] int64: how many of them are real
+    num_real: Tensor  # [B] int64
 
     @classmethod
     def full(cls, tokens: list[Tensor], like: Tensor) -> "Drafts":
@@ -36,7 +37,7 @@ class Drafts(NamedTuple):
 
 
 class Proposer(ABC):
-    model: nn.Module | None = None
+    model: VllmModule | None = None
 
     @abstractmethod
     def propose(self, batch: Batch, verified: Verified, params: RoleParams) -> Drafts:
@@ -47,7 +48,7 @@ class Proposer(ABC):
 
 
 def best_token(
-    model: nn.Module, processor: nn.Module, lm_head: nn.Module, hidden: Tensor
+    model: VllmModule, processor: VllmModule, lm_head: VllmModule, hidden: Tensor
 ) -> Tensor:
     """The argmax in the draft's own vocabulary. Ranks exchange one logit each, not all."""
     token = processor.get_top_tokens(lm_head, hidden)

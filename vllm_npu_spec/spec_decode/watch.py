@@ -14,8 +14,8 @@ class AcceptanceWatch:
         self._warned = False
 
     def observe(self, verified: np.ndarray, accepted: np.ndarray) -> None:
-        self._proposals += np.count_nonzero(verified)
-        self._hits += np.count_nonzero(accepted)
+        self._proposals += int(np.count_nonzero(verified))
+        self._hits += int(np.count_nonzero(accepted))
         if self._proposals < WINDOW:
             return
         if self._hits < NEAR_ZERO * self._proposals and not self._warned:

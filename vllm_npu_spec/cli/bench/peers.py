@@ -71,7 +71,7 @@ def _generate(
     width = max(map(len, prompts))
     padded = torch.tensor([[-1] * (width - len(p)) + p for p in prompts], device=model.device)
     eos = model.generation_config.eos_token_id if work.stops_at_eos else None
-    stopwatch = Stopwatch(eos if isinstance(eos, list) else [eos])
+    stopwatch = Stopwatch(eos if isinstance(eos, list) else [] if eos is None else [eos])
     sampling = {"temperature": work.temperature, "top_k": 0, "top_p": 1.0}
     model.generate(
         padded.clamp(min=0),
@@ -127,7 +127,7 @@ class Server:
 
 def _read_stream(reply: Any) -> tuple[float, float, int]:
     """When the first and the last text came, and how many tokens there were."""
-    times, usage = [], {}
+    times, usage = [], dict[str, int]()
     for line in reply:
         if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
             chunk = json.loads(data)

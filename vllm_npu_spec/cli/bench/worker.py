@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.cache import attention_layers
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.runner.output import StepOutput
@@ -91,7 +91,7 @@ class TimedWorker(Worker):
         )
 
 
-def _weights_read(model: nn.Module) -> int:
+def _weights_read(model: VllmModule) -> int:
     linears = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
     count = sum(
         getattr(layer, "input_size_per_partition", layer.input_size)
@@ -108,7 +108,8 @@ def _bandwidth(nbytes: int, dtype: torch.dtype) -> float:
     rows = 16 * max(1, nbytes // (16 * PROBE_WIDTH * dtype.itemsize))
     data = device.zeros((rows, PROBE_WIDTH), dtype).fill_(1)
     matmul = partial(device.kernels.pack_linear(data), data[:1], None)
-    for read in [data.view(torch.float32).sum, matmul] * 4:
+    reads: list[Callable[[], object]] = [data.view(torch.float32).sum, matmul]
+    for read in reads * 4:
         device.synchronize()
         started = time.perf_counter()
         for _ in range(3):
