@@ -35,10 +35,13 @@ class Worker(WorkerBase):
 
     def init_device(self) -> None:
         parallel, device = self.parallel_config, get_device()
-        if parallel.assigned_physical_gpu_ids is not None:
+        if parallel.assigned_physical_gpu_ids is None:
+            logical = parallel.get_local_gpu_index(self.local_rank)
+        else:  # Off vLLM's own platforms, these are only the cards of this data-parallel rank.
             set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
-        index = parallel.get_local_gpu_index(self.local_rank)
-        device.open(current_platform.logical_device_id_to_visible_device_id(index))
+            logical = self.local_rank
+        index = current_platform.logical_device_id_to_visible_device_id(logical)
+        device.open(index)
         self.device = device.torch_device
         register_with_vllm()
         seconds = parallel.distributed_timeout_seconds

@@ -74,7 +74,7 @@ def test_data_and_expert_parallelism_equal_one_rank(zoo, tmp_path, tp):
 
     flags = ["--data-parallel-size", 2, "--tensor-parallel-size", tp, "--enable-expert-parallel"]
     flags += ["--api-server-count", 1, "--data-parallel-address", "127.0.0.1"]
-    env = {"VLLM_SERVER_DEV_MODE": "1"}
+    env = {"VLLM_SERVER_DEV_MODE": "1", "NPU_SIM_STATS_DIR": str(tmp_path)}
     with serve(tmp_path, *flags_for(target, spec), *flags, env=env) as server:
         outputs = []
         with ThreadPoolExecutor(4) as pool:
@@ -87,6 +87,9 @@ def test_data_and_expert_parallelism_equal_one_rank(zoo, tmp_path, tp):
     assert_greedy(target, prompts, outputs)
     assert outputs == expected or not EXACT
     assert total == pytest.approx(accepted, rel=0 if EXACT else 0.3)
+    if DEVICE == "npu-sim":
+        counts = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
+        assert sorted(each["card"] for each in counts if each["replays"]) == list(range(2 * tp))
 
 
 def assert_serves(server, target):

@@ -12,6 +12,7 @@ MODEL = "examples/smollm2-135m-eagle3"
 QUESTION = [{"role": "user", "content": "Explain in a few sentences why the sky is blue."}]
 LAMP = {
     "name": "switch_lamp",
+    "strict": True,
     "parameters": {
         "type": "object",
         "properties": {"on": {"type": "boolean"}},

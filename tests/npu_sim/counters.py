@@ -7,6 +7,8 @@ import threading
 from collections import Counter
 from pathlib import Path
 
+from tests.npu_sim.state import STATE
+
 calls: Counter[str] = Counter()
 totals = {"graphs": 0, "replays": 0, "task_updates": 0, "aten_ops_checked": 0}
 
@@ -20,7 +22,7 @@ def publish() -> None:
     if folder := os.environ.get("NPU_SIM_STATS_DIR"):
         partial = Path(folder, f"{os.getpid()}-{threading.get_ident()}.partial")
         partial.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps(stats()))
+        partial.write_text(json.dumps(stats() | {"card": STATE.device}))
         partial.replace(Path(folder, f"{os.getpid()}.json"))
 
 

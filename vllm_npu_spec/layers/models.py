@@ -5,6 +5,7 @@ kernels. Registering classes, not names, also spares each start a subprocess tha
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,9 @@ class Qwen2ForCausalLM(llama.LlamaForCausalLM):
 class CompleteHead(nn.Module):
     """vLLM leaves a head's missing tensors uninitialised, which only shows as lost acceptance."""
 
-    supports_pp = False
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Without `kwargs`, every start would warn about the head and pipeline parallelism."""
+        return super().forward(*args, **kwargs)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         floats = {name: p for name, p in self.named_parameters() if p.is_floating_point()}

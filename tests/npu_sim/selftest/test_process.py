@@ -71,7 +71,7 @@ def test_counts_are_published_after_a_replay(tmp_path, monkeypatch):
         torch_npu.npu_swiglu(torch.ones(2))
     graph.replay()
     assert stats()["calls"]["npu_swiglu"] == before + 1
-    assert json.loads((tmp_path / f"{os.getpid()}.json").read_text()) == stats()
+    assert json.loads((tmp_path / f"{os.getpid()}.json").read_text()) == stats() | {"card": 0}
 
 
 def test_set_device_comes_first(monkeypatch):
