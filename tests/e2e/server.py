@@ -51,7 +51,9 @@ class Server:
                 self.get("/health")
                 return self
             time.sleep(0.5)
-        raise AssertionError(f"The server did not start:\n{self.log.read_text()[-6000:]}")
+        lines = self.log.read_text().splitlines()
+        errors = [line for line in lines if re.search(r"(Error|Exception): ", line)]
+        raise AssertionError("\n".join([f"No server; see {self.log}.", *(errors or lines[-30:])]))
 
 
 @contextmanager

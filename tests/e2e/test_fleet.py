@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -133,6 +134,8 @@ def ray_cluster(tmp_path):
     pytest.importorskip("ray", reason="needs `uv run --group ray`")
     # Without a cluster file in its home, Ray asks the cloud metadata services where it runs.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    (tmp_path / ".ray").mkdir()
+    (tmp_path / ".ray" / "auth_token").write_text(secrets.token_hex(32))
     port = free_port()
     env = {
         "HOME": str(tmp_path),
