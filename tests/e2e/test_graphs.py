@@ -1,6 +1,7 @@
 """One replay a step: padding, capture settings, and the mistakes that graphs invite."""
 
 import dataclasses
+from unittest.mock import call, create_autospec
 
 import pytest
 
@@ -20,7 +21,6 @@ from tests.e2e.engine import (
 )
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.attention.metadata import Metadata
-from vllm_npu_spec.devices import get_device
 
 
 def count_forwards(llm):
@@ -102,23 +102,6 @@ def test_a_launch_line_for_vllm_ascend(zoo, plugin_log):
         assert line in plugin_log.text
 
 
-def test_a_failed_capture_names_the_flag_to_lower(zoo, monkeypatch):
-    def exhausted(params):
-        raise RuntimeError("error code 207008")
-
-    monkeypatch.setattr(get_device(), "new_graph", exhausted)
-    message = "(?s)207008.*lower --max-cudagraph-capture-size"
-    with pytest.raises(RuntimeError, match=message), engine(zoo.target()):
-        pass
-
-
-def test_too_little_memory_names_the_flags(zoo, monkeypatch):
-    monkeypatch.setattr(get_device(), "kv_cache_bytes", lambda *args: -(5 << 20))
-    message = "No memory is left.* MiB short.*--gpu-memory-utilization"
-    with pytest.raises(ValueError, match=message), engine(zoo.target(), kv_cache_memory_bytes=None):
-        pass
-
-
 def test_rebinding_a_static_tensor_is_refused_and_would_be_caught(zoo):
     target, prompts = zoo.target(), prompts_of(6)
     with engine(target, batch_sizes=[1]) as llm:
@@ -191,10 +174,17 @@ def test_half_precision_stays_within_its_margin(zoo, monkeypatch, planted):
         assert sum(accepted) > 0.8 * sum(verified)
 
 
-def test_the_profiler_switches_write_a_trace(zoo, tmp_path):
+def test_the_profiler_switches_write_a_trace(zoo, tmp_path, monkeypatch):
+    if DEVICE == "npu-sim":  # torch_npu's profiler needs CANN, so only its interface is checked.
+        from torch_npu import profiler as vendor
+
+        monkeypatch.setattr(vendor, "profile", create_autospec(vendor.profile))
     profiler = {"profiler": "torch", "torch_profiler_dir": str(tmp_path)}
     with engine(zoo.target(), batch_sizes=[1], profiler_config=profiler) as llm:
         llm.start_profile("step")
         generate(llm, prompts_of(3), greedy(3))
         llm.stop_profile()
-    assert list(tmp_path.glob("step_rank0*"))
+    if DEVICE == "npu-sim":
+        assert vendor.profile.return_value.method_calls == [call.start(), call.stop()]
+    else:
+        assert list(tmp_path.glob("step_rank0*"))

@@ -1,0 +1,51 @@
+"""Graphs and the largest step are budgeted before the cache, and a shortage names its flag."""
+
+import pytest
+
+from tests.e2e.engine import (
+    DEVICE,
+    assert_all_accepted,
+    assert_greedy,
+    drafted_by,
+    engine,
+    greedy,
+    prompts_of,
+    run,
+    stats_of,
+)
+from vllm_npu_spec.devices import get_device
+
+
+def test_a_failed_capture_names_the_flag_to_lower(zoo, monkeypatch):
+    def exhausted(params):
+        raise RuntimeError("error code 207008")
+
+    monkeypatch.setattr(get_device(), "new_graph", exhausted)
+    message = "(?s)207008.*lower --max-cudagraph-capture-size"
+    with pytest.raises(RuntimeError, match=message), engine(zoo.target()):
+        pass
+
+
+def test_too_little_memory_names_the_flags(zoo, monkeypatch):
+    monkeypatch.setattr(get_device(), "kv_cache_bytes", lambda *args: -(5 << 20))
+    message = "No memory is left.* MiB short.*--gpu-memory-utilization"
+    with pytest.raises(ValueError, match=message), engine(zoo.target(), kv_cache_memory_bytes=None):
+        pass
+
+
+@pytest.mark.slow
+def test_a_deep_model_with_a_large_vocabulary_keeps_to_its_budget(zoo):
+    """Default graph sizes, K=7, logprobs and a full batch."""
+    target, prompts = zoo.target(num_hidden_layers=16, vocab_size=65536), prompts_of(2, 3, 4, 5)
+    share, device = 0.75, get_device()
+    options = dict(kv_cache_memory_bytes=None, gpu_memory_utilization=share, max_num_seqs=4)
+    with engine(target, drafted_by(target, 7), compilation_config={}, **options) as llm:
+        samples = [result.outputs[0] for result in run(llm, prompts, greedy(20, logprobs=20))]
+        if DEVICE != "cpu":  # whose cache has a fixed size
+            budget = share * device.api.mem_get_info()[1]
+            assert 0.8 * budget < device.api.max_memory_allocated() <= 1.005 * budget
+        stats = stats_of(llm)
+        assert stats["batch_sizes"] == [1, 2, 3, 4] and stats["replays"] == stats["decode_steps"]
+        assert_all_accepted(llm)
+    assert_greedy(target, prompts, [list(sample.token_ids) for sample in samples])
+    assert {len(entries) for sample in samples for entries in sample.logprobs} == {20}
