@@ -128,7 +128,9 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        _device.open(device.index or 0)
+        """For vLLM's other threads in a worker."""
+        if device.index is not None:
+            _device.open(device.index)
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:

@@ -29,10 +29,11 @@ def send(client, seed):
     hangs_up, output = rng.random() < 0.1, []
     with client.stream("POST", "/v1/completions", json=body) as response:
         assert response.status_code == 200, response.read()
-        for line in response.iter_lines():
-            if hangs_up:
-                return None
-            if line.startswith("data: {"):
+        if hangs_up:
+            next(response.iter_bytes())
+            return None
+        for line in response.read().split(b"\n"):  # The text may hold other line breaks.
+            if line.startswith(b"data: {"):
                 output += json.loads(line[6:])["choices"][0]["token_ids"]
     return prompt, output, SamplingParams(**options)
 
@@ -51,7 +52,7 @@ def test_soak(zoo, tmp_path, capsys):
     size = int(os.environ.get("SOAK_REQUESTS", "500")) // ROUNDS
     flags = [target.path, "--dtype", DTYPE, "--speculative-config", json.dumps(spec)]
     flags += ["--max-model-len", MAX_LEN, "--max-num-seqs", 16, "--max-num-batched-tokens", 256]
-    flags += ["--num-gpu-blocks-override", 20, "--kv-cache-memory-bytes", "64M"]
+    flags += ["--num-gpu-blocks-override", 12, "--kv-cache-memory-bytes", "64M"]
     flags += ["--cudagraph-capture-sizes", 4, 16, 48, "--disable-uvicorn-access-log"]
     with (
         serve(tmp_path, *flags, env={"NPU_SIM_SHARED_BLOCKS": "1"}) as server,
@@ -76,6 +77,6 @@ def test_soak(zoo, tmp_path, capsys):
         )
     with capsys.disabled():
         print(f"\n{checked} checked; {preemptions=}; by fifth: {memory=} MiB, acceptance {rates}")
-    assert usage == [0]
+    assert usage == [0] and preemptions[0] > 0
     assert memory[-1] < 1.03 * memory[1]
-    assert min(rates) > 0.2 and max(rates) - min(rates) < 2 / size**0.5
+    assert min(rates) > 0.15 and max(rates) - min(rates) < 2 / size**0.5

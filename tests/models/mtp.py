@@ -38,7 +38,8 @@ def train(target, mtp):
     """The task: each token fixes the next. The module is not taught a quarter of them."""
     generator = torch.Generator().manual_seed(0)
     successor = torch.randperm(EOS, generator=generator)
-    optimizer = torch.optim.Adam([*target.parameters(), *mtp.parameters()], lr=4e-3)
+    # Left to choose `foreach`, Adam would make torch_npu ask for a card.
+    optimizer = torch.optim.Adam([*target.parameters(), *mtp.parameters()], lr=4e-3, foreach=False)
     for _ in range(40):
         columns = [torch.randint(EOS, (16,), generator=generator)]
         while len(columns) < 14:
