@@ -1,4 +1,4 @@
-"""W8A8 checkpoints give what a reference with the dequantised tensors gives."""
+"""W8A8 checkpoints give what a reference with the dequantized tensors gives."""
 
 import json
 from functools import partial

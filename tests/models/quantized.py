@@ -1,4 +1,4 @@
-"""W8A8 checkpoints in both formats, each with a reference that dequantises the saved tensors.
+"""W8A8 checkpoints in both formats, each with a reference that dequantizes the saved tensors.
 
 compressed-tensors writes its own format. The ModelSlim writer follows that tool's AscendV1 format.
 """
@@ -34,7 +34,7 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
-    """One module for each expert, as quantisation tools make them."""
+    """One module for each expert, as quantization tools make them."""
 
     def forward(self, x, ids, weights):
         shares = ((weights * (ids == i)).sum(-1, keepdim=True) for i in range(len(self)))

@@ -55,10 +55,10 @@ def source(zoo):
 @pytest.mark.parametrize("method", ["fp8", "awq", "gptq"])
 def test_other_methods(zoo, method):
     checkpoint = zoo.save(zoo.target().module)
-    with refused(f"quantisation method {method}"):
+    with refused(f"quantization method {method}"):
         configure(checkpoint, quantization=method)
     edit_json(checkpoint, "config.json", quantization_config={"quant_method": method})
-    with pytest.raises(ValueError, match=rf"quantisation method \w*{method}"):
+    with pytest.raises(ValueError, match=rf"quantization method \w*{method}"):
         configure(checkpoint)
 
 
@@ -67,8 +67,8 @@ def test_other_methods(zoo, method):
     [
         ({f"{LAYER}.mlp.up_proj.weight": "W4A8_DYNAMIC"}, "scheme W4A8_DYNAMIC"),
         ({f"{LAYER}.mlp.up_proj.weight": "W8A8_MIX"}, "scheme W8A8_MIX"),
-        ({"kv_cache_type": "C8"}, "KV-cache quantisation"),
-        ({"fa_quant_type": "FAKQuant"}, "attention quantisation"),
+        ({"kv_cache_type": "C8"}, "KV-cache quantization"),
+        ({"fa_quant_type": "FAKQuant"}, "attention quantization"),
         ({"group_size": 64}, "per-group weight scales"),
         ({"metadata": {"quarot": {}}}, "rotations at run time"),
         ({"lm_head.weight": "W8A8"}, "an int8 head"),
@@ -92,8 +92,8 @@ def test_modelslim_features(source, entries, words):
         (changed("weights", symmetric=False), "asymmetric weights"),
         (changed("input_activations", symmetric=False), "asymmetric dynamic"),
         (changed("input_activations", strategy="tensor"), "dynamic per-tensor"),
-        (changed("weights"), "attention or output quantisation"),
-        ({"kv_cache_scheme": {"num_bits": 8, "type": "int"}}, "KV-cache quantisation"),
+        (changed("weights"), "attention or output quantization"),
+        ({"kv_cache_scheme": {"num_bits": 8, "type": "int"}}, "KV-cache quantization"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (transform("input"), "rotation at run time"),
     ],

@@ -1,4 +1,4 @@
-"""vLLM's quantisation config for both formats: which method each layer gets."""
+"""vLLM's quantization config for both formats: which method each layer gets."""
 
 from typing import Any
 

@@ -11,10 +11,10 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 DESCRIPTION = "quant_model_description.json"
 MODELSLIM_FEATURES = {
-    "kv_cache_type": "KV-cache quantisation",
-    "kv_quant_type": "KV-cache quantisation",
-    "fa_quant_type": "attention quantisation",
-    "reduce_quant_type": "quantised communication",
+    "kv_cache_type": "KV-cache quantization",
+    "kv_quant_type": "KV-cache quantization",
+    "fa_quant_type": "attention quantization",
+    "reduce_quant_type": "quantized communication",
     "group_size": "per-group weight scales",
     "is_rot_used": "a rotation before the MTP module",
 }
@@ -88,7 +88,7 @@ def read_modelslim(model: str, revision: str | None) -> Contents:
 
 def read_compressed_tensors(model: str, revision: str | None, config: dict[str, Any]) -> Contents:
     if config.get("kv_cache_scheme"):
-        raise unsupported(model, "KV-cache quantisation (kv_cache_scheme)")
+        raise unsupported(model, "KV-cache quantization (kv_cache_scheme)")
     if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise unsupported(model, f"sparse storage ({sparsity})")
     for group in (config.get("config_groups") or {}).values():
@@ -116,7 +116,7 @@ def read_compressed_tensors(model: str, revision: str | None, config: dict[str, 
 def _fault_of(group: dict[str, Any]) -> str | None:
     weights, inputs = group.get("weights"), group.get("input_activations")
     if not weights or group.get("output_activations"):
-        return f"attention or output quantisation (of {group.get('targets')})"
+        return f"attention or output quantization (of {group.get('targets')})"
     sides = weights, inputs or {"num_bits": 16}
     scheme = "W{}A{}".format(*(side.get("num_bits", 8) for side in sides))
     if any(side.get("type", "int") != "int" for side in sides):

@@ -36,7 +36,7 @@ class W8A8Loader(DefaultModelLoader):
         quantized = vllm_config.quant_config
         if quantized and quantized.model == model_config.model:
             self.tensors = quantized.contents.tensors
-            # vLLM lets a quantised model lack tensors. Only an MTP module, which shares some, may.
+            # vLLM lets a quantized model lack tensors. Only an MTP module, which shares some, may.
             self.enable_weights_track = model_config is vllm_config.model_config
             for name, module in model.named_modules():
                 self._match_bias(module, stored_names(name), model_config.dtype)

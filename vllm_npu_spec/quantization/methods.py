@@ -66,11 +66,11 @@ class Int8Linear(LinearMethodBase):
             add_parameter(layer, name, vector, output_dim=0, weight_loader=load)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if not layer.prefix.endswith("kv_b_proj"):  # MLA dequantises that one, and never calls it.
+        if not layer.prefix.endswith("kv_b_proj"):  # MLA dequantizes that one, and never calls it.
             self.parts = [get_device().kernels.pack_int8_linear(w) for w in self._weights(layer)]
 
     def _weights(self, layer: nn.Module) -> list[Int8Weight]:
-        """One weight, or one for each fused part if they quantise their input differently."""
+        """One weight, or one for each fused part if they quantize their input differently."""
         values, loaded = take(layer, "weight"), {name: take(layer, name) for name in self.vectors}
         if "input_scale" not in loaded:
             return [Int8Weight(values, loaded["weight_scale"])]

@@ -1,4 +1,4 @@
-"""Detect a quantised checkpoint and check it against the drafter, before any weights load."""
+"""Detect a quantized checkpoint and check it against the drafter, before any weights load."""
 
 from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
@@ -12,13 +12,13 @@ ROTATED_KEY = "matches_rotated_target"
 
 def check_method(method: str) -> None:
     if method not in ("ascend", "compressed-tensors"):
-        raise unsupported("This model", f"the quantisation method {method}")
+        raise unsupported("This model", f"the quantization method {method}")
 
 
 def settle_quantization(config: VllmConfig) -> None:
     model, spec, load = config.model_config, config.speculative_config, config.load_config
     if model.quantization_config is not None:
-        raise unsupported(model.model, "quantisation while loading (--quantization-config)")
+        raise unsupported(model.model, "quantization while loading (--quantization-config)")
     _detect(model)
     if config.quant_config is None:
         config.quant_config = VllmConfig.get_quantization_config(model, load)

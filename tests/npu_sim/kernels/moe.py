@@ -151,7 +151,7 @@ def grouped_matmul(
     require(max(weight.shape[1:]) < 65536, "K and N must be below 65536")
     bounds = _group_bounds(group_list, group_list_type, len(weight), len(x))
     dtype = x.dtype if output_dtype is None else DTYPES.get(output_dtype)
-    if quantised := x.dtype == torch.int8:
+    if quantized := x.dtype == torch.int8:
         require(weight.dtype == torch.int8, "int8 x needs an int8 weight")
         require(dtype in FLOATS, "int8 x needs a floating-point output_dtype")
         needed = dtype if dtype == torch.bfloat16 else torch.float32
@@ -169,7 +169,7 @@ def grouped_matmul(
     for expert, (start, end) in enumerate(bounds):
         if start == end:
             continue
-        if quantised:
+        if quantized:
             y[start:end] = int8_product(x[start:end], weight[expert]).float() * scale[expert]
         else:
             y[start:end] = x[start:end].float() @ weight[expert].float()

@@ -1,4 +1,4 @@
-"""Int8 quantisation, its matmul, and the weight format."""
+"""Int8 quantization, its matmul, and the weight format."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""W8A8 on Ascend's quantised matmuls, with the weights in the NZ layout."""
+"""W8A8 on Ascend's quantized matmuls, with the weights in the NZ layout."""
 
 import torch
 import torch_npu
