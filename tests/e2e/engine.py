@@ -10,6 +10,7 @@ from vllm import LLM, SamplingParams
 from vllm.inputs import TokensPrompt
 
 from tests.models.targets import EOS
+from vllm_npu_spec.cli.shutdown import shut_down
 
 DEVICE = os.environ["TEST_DEVICE"]
 # A real NPU has only half precision, and that is what a GPU is used with.
@@ -49,7 +50,7 @@ def engine(checkpoint, spec=None, batch_sizes=(2, 4), **options):
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        shut_down(llm)
 
 
 def worker_of(llm):

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from vllm_npu_spec.cli.bench.workload import BenchError, Prompts, Run, Sample, Workload
+from vllm_npu_spec.cli.shutdown import shut_down
 
 WAYS = {
     "plain": "no drafter",
@@ -52,7 +53,7 @@ def time_engine(work: Workload, way: str) -> list[Run]:
             runs.append(work.measure(way, batch, context, partial(_decode, llm, work)))
             runs[-1].facts = llm.collective_rpc("facts")[0]
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        shut_down(llm)
     return runs
 
 

@@ -15,6 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from vllm import LLM, SamplingParams
 
 from vllm_npu_spec.cli.check.probes.compare import DEVICE, DTYPE, EXACT
+from vllm_npu_spec.cli.shutdown import shut_down
 
 K, VOCAB, NEW_TOKENS = 3, 259, 40
 PROMPT_LENS = (3, 40, 110)  # three in a graph for four; the last grows into a new block
@@ -77,7 +78,7 @@ def _run(eager: bool) -> Run:
         outputs = [list(result.outputs[0].token_ids) for result in results]
         return Run(outputs, accepted / max(1, K * drafts), llm.collective_rpc("graph_stats")[0])
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        shut_down(llm)
 
 
 def _logits(model: LlamaForCausalLM, prompt: list[int], output: list[int]) -> Tensor:
