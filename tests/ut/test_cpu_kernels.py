@@ -28,6 +28,15 @@ def test_linear(cpu, rows, dtype):
     assert_close(cpu.kernels.pack_linear(weight)(x, bias), expected)
 
 
+def test_weights_lose_their_low_bits_only_if_all_are_zero(cpu):
+    x, weight = torch.randn(4, 64), torch.randn(33, 64).bfloat16().float()
+    narrow = cpu.kernels.pack_linear(weight)
+    weight[-1, -1] *= 1 + 2**-20
+    wide = cpu.kernels.pack_linear(weight)
+    assert (narrow.itemsize, wide.itemsize) == (2, 4)
+    assert torch.equal(narrow(x, None)[:, :-1], wide(x, None)[:, :-1])
+
+
 def test_linear_takes_strided_input_of_any_rank(cpu):
     x, weight = torch.randn(3, 2, 50)[..., ::2], torch.randn(32, 25)
     assert_close(cpu.kernels.pack_linear(weight)(x, None), x @ weight.T)
@@ -161,6 +170,8 @@ def test_a_replay_gives_the_bits_of_an_eager_call(cpu):
         copied = torch.empty(3, 40).copy_(x[0])
         bits = ((n ^ torch.arange(40)) >> 3) * 0x735A_2D97 & 0xFFFF
         mixed = n - n.int(), n * 0.5, n.add(n, alpha=2), n[0, 0] - 1, n + True
+        mixed += n // 7, n % 7, n.int() > 5, n < n.int(), n.int() * 3, n.int() + n[0, 0]
+        mixed += bits[n % 3 - 1], bits[n % 3, n.int() % 40], bits[:, n % 40], x[n % 3]
         return copied, bits, mixed, x.argmax(-1), x.T.max(0), x.argmax(0, True), x[0].argmax(0)
 
     graph = cpu.new_graph({})

@@ -76,37 +76,41 @@ class TimedWorker(Worker):
         sizes = {"k": k, "threads": torch.get_num_threads(), "used_bytes": device.used_bytes()}
         if model.is_moe or model.quantization:  # What they read depends on routing and formats.
             return facts | sizes
-        weights = sum(n * _weights_read(module) for module, n in passes)
+        size = model.dtype.itemsize
+        weights = sum(n * _bytes_read(module, size) for module, n in passes)
         if drafter and self.speculative_config.uses_aux_hidden_states:
-            weights -= (k - 1) * _weights_read(drafter.get_submodule("model.fc"))
+            weights -= (k - 1) * _bytes_read(drafter.get_submodule("model.fc"), size)
         keys = sum(
             n * layer.num_kv_heads * (layer.head_size + layer.head_size_v)
             for module, n in passes
             for layer in attention_layers(module)
         )
-        shards, size = self.parallel_config.decode_context_parallel_size, model.dtype.itemsize
-        sizes |= {"weight_bytes": weights * size, "kv_bytes_a_token": keys * size // shards}
-        return (
-            facts | sizes | {"bandwidth": _bandwidth(min(weights * size, PROBE_BYTES), model.dtype)}
-        )
+        shards = self.parallel_config.decode_context_parallel_size
+        sizes |= {"weight_bytes": weights, "kv_bytes_a_token": keys * size // shards}
+        return facts | sizes | {"bandwidth": _bandwidth(min(weights, PROBE_BYTES), model.dtype)}
 
 
-def _weights_read(model: VllmModule) -> int:
-    linears = [layer for layer in model.modules() if isinstance(layer, LinearBase)]
-    count = sum(
-        getattr(layer, "input_size_per_partition", layer.input_size)
+def _bytes_read(model: VllmModule, itemsize: int) -> int:
+    """A device's matmul may keep a weight in fewer bits than the model's dtype has."""
+    counts = {
+        layer: getattr(layer, "input_size_per_partition", layer.input_size)
         * getattr(layer, "output_size_per_partition", layer.output_size)
-        for layer in linears
+        for layer in model.modules()
+        if isinstance(layer, LinearBase)
+    }
+    if head := getattr(model, "lm_head", None):
+        counts[head] = head.num_embeddings_per_partition * head.embedding_dim
+    return sum(
+        count * getattr(getattr(layer.quant_method, "linear", None), "itemsize", itemsize)
+        for layer, count in counts.items()
     )
-    head = getattr(model, "lm_head", None)
-    return count + (head.num_embeddings_per_partition * head.embedding_dim if head else 0)
 
 
 def _bandwidth(nbytes: int, dtype: torch.dtype) -> float:
     """Bytes a second: the best of several reads, by a sum and by a matmul of one row."""
     device, rates = get_device(), []
     rows = 16 * max(1, nbytes // (16 * PROBE_WIDTH * dtype.itemsize))
-    data = device.zeros((rows, PROBE_WIDTH), dtype).fill_(1)
+    data = device.zeros((rows, PROBE_WIDTH), dtype).fill_(1 / 3)  # which needs all its bits
     matmul = partial(device.kernels.pack_linear(data), data[:1], None)
     reads: list[Callable[[], object]] = [data.view(torch.float32).sum, matmul]
     for read in reads * 4:

@@ -56,8 +56,10 @@ class PackedLinear:
         self.padding = -self.depth % STRANDS
         if self.padding or self.width % LANES:
             weight = F.pad(weight, (0, self.padding, 0, -self.width % LANES))
-        if weight.dtype == torch.bfloat16:
-            weight = weight.view(torch.int16)
+        # Most float32 models were stored in bfloat16. Their zero bits need not be kept or read.
+        if weight.dtype == torch.bfloat16 or not (weight.numpy().view(np.int32) & 0xFFFF).any():
+            weight = weight.bfloat16().view(torch.int16)
+        self.itemsize = weight.itemsize
         panels = weight.unflatten(1, (-1, STRANDS)).unflatten(0, (-1, LANES)).permute(3, 0, 2, 1)
         self.panels = memory.take(weight.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
 

@@ -18,10 +18,16 @@ INTEGER_OPS = {
     aten.add: np.add,
     aten.sub: np.subtract,
     aten.mul: np.multiply,
+    aten.floor_divide: np.floor_divide,
+    aten.remainder: np.remainder,
+    aten.gt: np.greater,
+    aten.lt: np.less,
     aten.__and__: np.bitwise_and,
     aten.__xor__: np.bitwise_xor,
     aten.__rshift__: np.right_shift,
 }
+INTEGERS = {int, torch.int32, torch.int64}
+FEW = 4096  # elements; beyond that, torch's threads win
 
 
 def shortcut(op: Any, args: list[Any], results: list[Tensor]) -> Callable[[], object] | None:
@@ -31,8 +37,15 @@ def shortcut(op: Any, args: list[Any], results: list[Tensor]) -> Callable[[], ob
     kinds = {arg.dtype if isinstance(arg, Tensor) else type(arg) for arg in args}
     if op is aten.copy_.default and kinds == {torch.float32}:
         return partial(np.copyto, *as_arrays(args))
-    if op.overloadpacket in INTEGER_OPS and results and kinds - {int} == {torch.int64}:
+    if not results:
+        return None
+    if op.overloadpacket in INTEGER_OPS and kinds <= INTEGERS and results[0].dtype != torch.int32:
         return partial(INTEGER_OPS[op.overloadpacket], *as_arrays([*args, *results]))
+    if op is aten.index.Tensor and args[0].dtype in INTEGERS and results[0].numel() <= FEW:
+        if any(index is None for index in args[1]):
+            return None
+        (source, out), indices = as_arrays([args[0], *results]), tuple(as_arrays(args[1]))
+        return lambda: np.copyto(out, source[indices])
     if op in (aten.argmax.default, aten.max.dim) and kinds == {torch.float32, int}:
         x, axis, *values, indices = as_arrays([*args, *results])
 

@@ -17,8 +17,10 @@ from numba.extending import intrinsic
 
 LANES = 16
 MAX_ROWS = 6  # Their sums fill 12 of AVX2's 16 registers.
+PREFETCH_BYTES = 1024  # With several rows, the core itself does not look far enough ahead.
 
-FLOAT, INT, BYTES = ir.FloatType(), ir.IntType(32), ir.IntType(8).as_pointer()
+FLOAT, INT, BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(8)
+BYTES = BYTE.as_pointer()
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
 
 
@@ -52,6 +54,9 @@ def _tile(typing: Any, out: Any, x: Any, panel: Any, first: Any, rows: Any) -> A
         multiply_add = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(FLOATS, [FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32"
         )
+        prefetch = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(ir.VoidType(), [BYTES, *[INT] * 3]), "llvm.prefetch.p0"
+        )
         indices = [builder.add(args[3], index(i)) for i in range(rows.literal_value)]
         places = [at(outs, [row], FLOATS) for row in indices]
         sums = [cgutils.alloca_once_value(builder, builder.load(p, align=4)) for p in places]
@@ -59,6 +64,10 @@ def _tile(typing: Any, out: Any, x: Any, panel: Any, first: Any, rows: Any) -> A
             for turn, strand in enumerate(strands):
                 k = builder.add(builder.mul(loop.index, index(len(strands))), index(turn))
                 right = load_columns(strand, loop.index)
+                if len(strands) > 1:  # a weight, which comes from memory
+                    here = at(strand, [loop.index], BYTE)
+                    ahead = builder.gep(here, [index(PREFETCH_BYTES)])
+                    builder.call(prefetch, [ahead, INT(0), INT(3), INT(1)])  # read, keep, data
                 for row, total in zip(indices, sums, strict=True):
                     scalar = builder.load(at(xs, [row, k], FLOAT))
                     left = builder.insert_element(FLOATS(None), scalar, INT(0))
