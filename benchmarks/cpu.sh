@@ -17,7 +17,7 @@ pair() {
 }
 demo() {
     bench "$1" $small --speculative-config "$(spec eagle3 $head)" \
-        --prompts $head/eval_prompts.json --rounds 12 --tokens 96 "${@:2}"
+        --prompts $head/eval_prompts.json --rounds 12 --tokens 96 --repeats 3 "${@:2}"
 }
 
 llama() (
@@ -43,14 +43,14 @@ for part in ${*:-$parts}; do
         ;;
     demo) demo demo --ways eager eager-drafter replay plain ;;
     sampled) demo sampled --ways plain replay --temperature 1 ;;
-    wrong-pair) pair wrong-pair --ways adaptive --synthetic 1 ;;
-    wrong-demo) demo wrong-demo --ways adaptive --synthetic 1 ;;
+    wrong-pair) pair wrong-pair --ways plain adaptive --synthetic 1 ;;
+    wrong-demo) demo wrong-demo --ways plain adaptive --synthetic 1 ;;
     scaling)
         sized=(--shape smollm2-135m --ways replay --rounds 1)
         bench scaling "${sized[@]}" --batch-sizes 1 10 --contexts 100 1000
         bench long-limit "${sized[@]}" --contexts 100 --engine-args '{"max_model_len": 32768}'
         ;;
-    host) bench host --shape tiny --ways replay --rounds 1 --batch-sizes 1 64 --contexts 100 1000 ;;
+    host) bench host --shape tiny --ways replay --rounds 1 --repeats 3 --batch-sizes 1 64 --contexts 100 1000 ;;
     *) echo "There is no part named $part." >&2; exit 2 ;;
     esac
 done

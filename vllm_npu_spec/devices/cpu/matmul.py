@@ -20,7 +20,7 @@ LINE = 64
 
 @compiled_op(
     "f4[:, ::1], f4[:, ::1], f4[:, :, :, ::1]",
-    "f4[:, ::1], f4[:, ::1], i2[:, :, :, ::1]",
+    "f4[:, ::1], f4[:, ::1], i4[:, :, :, ::1]",
     parallel=True,
 )
 def matmul(out: np.ndarray, x: np.ndarray, panels: np.ndarray) -> None:
@@ -49,17 +49,18 @@ class WeightMemory:
 
 
 class PackedLinear:
-    """A float32 or bfloat16 weight as [STRANDS, out / LANES, in / STRANDS, LANES]."""
+    """A float32 or bfloat16 weight as [STRANDS, out / LANES, steps, LANES] of 32 bits each."""
 
     def __init__(self, weight: Tensor, memory: WeightMemory) -> None:
         self.width, self.depth = weight.shape
-        self.padding = -self.depth % STRANDS
+        self.padding = -self.depth % (2 * STRANDS)
         if self.padding or self.width % LANES:
             weight = F.pad(weight, (0, self.padding, 0, -self.width % LANES))
         # Most float32 models were stored in bfloat16. Their zero bits need not be kept or read.
-        if weight.dtype == torch.bfloat16 or not (weight.numpy().view(np.int32) & 0xFFFF).any():
-            weight = weight.bfloat16().view(torch.int16)
-        self.itemsize = weight.itemsize
+        wide = weight.dtype == torch.float32 and (weight.numpy().view(np.int32) & 0xFFFF).any()
+        self.itemsize = 4 if wide else 2
+        if not wide:
+            weight = weight.bfloat16().contiguous().view(torch.int32)
         panels = weight.unflatten(1, (-1, STRANDS)).unflatten(0, (-1, LANES)).permute(3, 0, 2, 1)
         self.panels = memory.take(weight.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
 

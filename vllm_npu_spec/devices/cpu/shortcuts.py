@@ -41,6 +41,8 @@ def shortcut(op: Any, args: list[Any], results: list[Tensor]) -> Callable[[], ob
         return None
     if op.overloadpacket in INTEGER_OPS and kinds <= INTEGERS and results[0].dtype != torch.int32:
         return partial(INTEGER_OPS[op.overloadpacket], *as_arrays([*args, *results]))
+    if op is aten.to.dtype and {args[0].dtype, args[1]} <= INTEGERS:
+        return partial(np.copyto, *as_arrays([*results, args[0]]))
     if op is aten.index.Tensor and args[0].dtype in INTEGERS and results[0].numel() <= FEW:
         if any(index is None for index in args[1]):
             return None

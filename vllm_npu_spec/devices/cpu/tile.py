@@ -44,12 +44,13 @@ def _tile(typing: Any, out: Any, x: Any, panel: Any, first: Any, rows: Any) -> A
                 address = builder.gep(address, [builder.mul(place, stride)])
             return builder.bitcast(address, kind.as_pointer())
 
-        def load_columns(strand: Any, step: Any) -> Any:
+        def load_rows(strand: Any, step: Any) -> list[Any]:
             if panel.dtype.dtype == types.float32:
-                return builder.load(at(strand, [step], FLOATS), align=4)
-            bits = builder.load(at(strand, [step], ir.VectorType(ir.IntType(16), LANES)), align=2)
-            widened = builder.shl(builder.zext(bits, INTS), INTS([16] * LANES))
-            return builder.bitcast(widened, FLOATS)
+                return [builder.load(at(strand, [step], FLOATS), align=4)]
+            pairs = builder.load(at(strand, [step], INTS), align=4)
+            low = builder.shl(pairs, INTS([16] * LANES))
+            high = builder.and_(pairs, INTS([-1 << 16] * LANES))
+            return [builder.bitcast(half, FLOATS) for half in (low, high)]
 
         multiply_add = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(FLOATS, [FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32"
@@ -61,13 +62,13 @@ def _tile(typing: Any, out: Any, x: Any, panel: Any, first: Any, rows: Any) -> A
         places = [at(outs, [row], FLOATS) for row in indices]
         sums = [cgutils.alloca_once_value(builder, builder.load(p, align=4)) for p in places]
         with cgutils.for_range(builder, builder.extract_value(strands[0].shape, 0)) as loop:
-            for turn, strand in enumerate(strands):
-                k = builder.add(builder.mul(loop.index, index(len(strands))), index(turn))
-                right = load_columns(strand, loop.index)
-                if len(strands) > 1:  # a weight, which comes from memory
-                    here = at(strand, [loop.index], BYTE)
-                    ahead = builder.gep(here, [index(PREFETCH_BYTES)])
+            if len(strands) > 1:  # a weight, which comes from memory
+                for strand in strands:
+                    ahead = builder.gep(at(strand, [loop.index], BYTE), [index(PREFETCH_BYTES)])
                     builder.call(prefetch, [ahead, INT(0), INT(3), INT(1)])  # read, keep, data
+            rights = [right for strand in strands for right in load_rows(strand, loop.index)]
+            for turn, right in enumerate(rights):
+                k = builder.add(builder.mul(loop.index, index(len(rights))), index(turn))
                 for row, total in zip(indices, sums, strict=True):
                     scalar = builder.load(at(xs, [row, k], FLOAT))
                     left = builder.insert_element(FLOATS(None), scalar, INT(0))
@@ -84,10 +85,11 @@ def _tile(typing: Any, out: Any, x: Any, panel: Any, first: Any, rows: Any) -> A
 
 @njit(fastmath=False)
 def multiply(out: np.ndarray, x: np.ndarray, panel: tuple[np.ndarray, ...]) -> None:
-    """out [M, LANES] += x [M, K] @ panel [K, LANES], which is float32 or bfloat16 as int16.
+    """out [M, LANES] += x [M, K] @ panel [K, LANES].
 
-    The panel's rows are dealt out in turn to one or more arrays, its strands. They and the rows
-    of `out` must be contiguous; `x` may have any strides.
+    The panel is float32, or int32 with two rows of bfloat16 in each of its own. Its rows are dealt
+    out in turn to one or more arrays, its strands. They and the rows of `out` must be contiguous;
+    `x` may have any strides.
     """
     first = 0
     while first < len(x):
