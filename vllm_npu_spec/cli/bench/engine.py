@@ -50,14 +50,14 @@ def time_engine(work: Workload, way: str) -> list[Run]:
     llm, runs = LLM(**engine_options(work, way)), []
     try:
         for batch, context in work.cases():
-            runs.append(work.measure(way, batch, context, partial(_decode, llm, work)))
+            runs.append(work.measure(way, batch, context, partial(decode, llm, work)))
             runs[-1].facts = llm.collective_rpc("facts")[0]
     finally:
         shut_down(llm)
     return runs
 
 
-def _decode(llm: Any, work: Workload, prompts: Prompts, tokens: int) -> Sample:
+def decode(llm: Any, work: Workload, prompts: Prompts, tokens: int) -> Sample:
     """Time the steps from when every request has a token until the first is done.
 
     Requests are cut off, not given a limit: the engine runs a step ahead, and would spare the last
