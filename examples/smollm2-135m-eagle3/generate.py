@@ -182,7 +182,7 @@ def generate_shard(target: Target, tokenizer: PreTrainedTokenizerBase, seed: int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work-dir", type=Path, default=WORK_DIR)
-    parser.add_argument("--shards", type=int, default=20)
+    parser.add_argument("--shards", type=int, default=14)
     args = parser.parse_args()
     target, tokenizer = Target(), AutoTokenizer.from_pretrained(TARGET)
     for index in range(args.shards):

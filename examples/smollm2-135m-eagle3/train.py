@@ -138,7 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work-dir", type=Path, default=WORK_DIR)
     parser.add_argument("--output", type=Path, default=FOLDER / "model.safetensors")
-    parser.add_argument("--minutes", type=float, default=50, help="length of the whole schedule")
+    parser.add_argument("--minutes", type=float, default=36, help="length of the whole schedule")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
