@@ -14,6 +14,10 @@ MAX_LEN = BLOCK + 24
 SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 9))]
 
 
+def preemptions(llm):
+    return next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
     monkeypatch.setenv("NPU_SIM_SHARED_BLOCKS", "1")  # `vllm-npu-spec check` tests this on a card.
@@ -30,10 +34,15 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
     with engine(target, spec, [rng.randint(1, 3), 4], **options) as llm:
         core, live, checked = llm.llm_engine, {}, 0
         pool = core.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
-        free_blocks, names = pool.get_num_free_blocks(), [f"r{i}" for i in range(50)]
-        while names or core.has_unfinished_requests():
-            while names and rng.random() < 0.4:
-                name, prompt = names.pop(), random_prompt(rng, MAX_LEN - 1)
+        free_blocks, sent = pool.get_num_free_blocks(), 0
+
+        def wants_more():  # When the cache runs out is chance, and differs between devices.
+            return sent < (50 if preemptions(llm) else 200)
+
+        while wants_more() or core.has_unfinished_requests():
+            while wants_more() and rng.random() < 0.4:
+                sent += 1
+                name, prompt = f"r{sent}", random_prompt(rng, MAX_LEN - 1)
                 if rng.random() < 0.4:  # It will soon want another block.
                     prompt = prompt[: BLOCK - 3] + [1] * (BLOCK - 3 - len(prompt))
                 params = SamplingParams(**random_options(rng))
@@ -56,4 +65,4 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
         assert pool.get_num_free_blocks() == free_blocks
         assert not worker_of(llm).runner.requests
         assert counters(llm)[1][0] > 0
-        assert next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions") > 0
+        assert preemptions(llm) > 0
