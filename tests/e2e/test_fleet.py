@@ -15,27 +15,32 @@ from tests.e2e.engine import (
     DEVICE,
     DTYPE,
     EXACT,
+    assert_best,
     assert_greedy,
     counters,
     engine,
     generate,
     greedy,
+    logits_of,
     prompts_of,
     with_good_drafter,
 )
 from tests.e2e.server import free_port, launch, serve
+from tests.models.quantized import Source, mixed, modelslim
 from tests.processes import process_group
 
 pytestmark = pytest.mark.slow
 MAX_LEN = 200
+DP = ["--data-parallel-size", 2, "--api-server-count", 1, "--data-parallel-address", "127.0.0.1"]
+EP = ["--enable-expert-parallel"]
 
 
 def flags_for(target, spec):
     return [
         *(target.path, "--served-model-name", "tiny", "--dtype", DTYPE),
-        *("--speculative-config", json.dumps(spec), "--kv-cache-memory-bytes", "64M"),
+        *(["--speculative-config", json.dumps(spec)] if spec else []),
+        *("--kv-cache-memory-bytes", "64M", "--cudagraph-capture-sizes", 1, 4, 16),
         *("--max-model-len", MAX_LEN, "--max-num-seqs", 4, "--max-num-batched-tokens", 64),
-        *("--cudagraph-capture-sizes", 4, 16),
     ]
 
 
@@ -57,12 +62,27 @@ def graph_stats(server):
     return reply.json()["results"]
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_data_and_expert_parallelism_equal_one_rank(zoo, tmp_path, tp):
-    target, spec = with_good_drafter(zoo, "deepseek", 3)
+@pytest.mark.parametrize(
+    ("family", "k", "tp", "flags"),
+    [
+        pytest.param("deepseek", 3, 1, EP, id="mtp"),
+        pytest.param("deepseek", 3, 2, EP, id="mtp-tp"),
+        pytest.param("deepseek", 3, 2, [*EP, "--decode-context-parallel-size", 2], id="mtp-dcp"),
+        pytest.param("deepseek", 0, 2, EP, id="one-token-steps"),
+        pytest.param("glm4_moe", 3, 2, EP, id="glm"),
+        pytest.param("qwen3_moe", 3, 2, EP, id="qwen3"),
+        pytest.param("deepseek", 3, 2, [], id="split-experts"),
+    ],
+)
+def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
+    if k:
+        target, spec = with_good_drafter(zoo, family, k)
+    else:  # Two MoE layers in a row pass each other a share of the tokens.
+        target, spec = zoo.target(family, num_hidden_layers=3), None
     # (prompt length, output length, rank) of the requests that run together
     waves = [
         [(5, 30, 0)],
+        [(1, 4, 0)],
         [(3, 60, 0), (90, 4, 1), (1, 25, 1), (20, 9, 1)],
         [(MAX_LEN - 3, 3, 1), (4, 40, 0)],
     ]
@@ -71,10 +91,9 @@ def test_data_and_expert_parallelism_equal_one_rank(zoo, tmp_path, tp):
     prompts = [prompt for prompt, _, _ in requests]
     with engine(target, spec, max_model_len=MAX_LEN) as llm:
         expected = generate(llm, prompts, [greedy(length) for _, length, _ in requests])
-        accepted = sum(counters(llm)[1])
+        accepted = sum(counters(llm)[1]) if spec else 0
 
-    flags = ["--data-parallel-size", 2, "--tensor-parallel-size", tp, "--enable-expert-parallel"]
-    flags += ["--api-server-count", 1, "--data-parallel-address", "127.0.0.1"]
+    flags = [*flags, *DP, "--tensor-parallel-size", tp]
     env = {"VLLM_SERVER_DEV_MODE": "1", "NPU_SIM_STATS_DIR": str(tmp_path)}
     with serve(tmp_path, *flags_for(target, spec), *flags, env=env) as server:
         outputs = []
@@ -91,6 +110,26 @@ def test_data_and_expert_parallelism_equal_one_rank(zoo, tmp_path, tp):
     if DEVICE == "npu-sim":
         counts = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
         assert sorted(each["card"] for each in counts if each["replays"]) == list(range(2 * tp))
+
+
+def test_w8a8_as_on_the_deployment_page(zoo, tmp_path):
+    def ranks(name):  # Of the int8 layers, only attention splits its input among ranks.
+        return 2 if "self_attn" in name else 1
+
+    target = modelslim(Source(zoo, *zoo.with_mtp("deepseek", True)), mixed, ranks=ranks)
+    flags = [*flags_for(target, {"method": "mtp", "num_speculative_tokens": 3}), *DP, *EP]
+    flags += ["--tensor-parallel-size", 2, "--quantization", "ascend"]
+    prompts, errors = prompts_of(1, 2, 3, 20), []
+    with serve(tmp_path, *flags) as server:
+        for rank, prompt in zip((0, 1, 0, 1), prompts, strict=True):
+            choice = complete(server, prompt, 12, rank, logprobs=0).choices[0]
+            expected = logits_of(target.module, prompt, choice.token_ids).log_softmax(-1)
+            assert_best(expected, choice.token_ids, exact=False)
+            found = zip(choice.token_ids, choice.logprobs.token_logprobs, expected, strict=True)
+            errors += [abs(value - float(row[token])) for token, value, row in found]
+        assert sum(server.metric("vllm:spec_decode_num_accepted_tokens_total")) > 10
+    # The last bit of a float can flip an activation's rounding, so not all of them are exact.
+    assert sum(error < (1e-4 if EXACT else 0.15) for error in errors) >= len(errors) / 4
 
 
 def assert_serves(server, target):

@@ -26,18 +26,11 @@ from tests.e2e.engine import (
     stats_of,
 )
 from tests.models import heads
-from tests.models.quantized import Source, compressed_tensors, edit_json, group, modelslim
+from tests.models.quantized import Source, compressed_tensors, edit_json, group, mixed, modelslim
 from tests.models.zoo import Checkpoint
 
 PROMPTS = prompts_of(1, 2, 3, 20)
 small_engine = partial(engine, batch_sizes=[4], max_num_batched_tokens=32, max_num_seqs=4)
-
-
-def mixed(name):
-    """The mix of ModelSlim's own recipes."""
-    if name.endswith(("kv_b_proj", "layers.0.mlp.down_proj")):
-        return "FLOAT"
-    return "W8A8" if "self_attn" in name else "W8A8_DYNAMIC"
 
 
 def assert_matches(llm, checkpoint, exact=EXACT):

@@ -143,6 +143,13 @@ def modelslim_tensors(layer, kind, low, high, bits_in_int64):
     }
 
 
+def mixed(name):
+    """The mix of ModelSlim's own recipes."""
+    if name.endswith(("kv_b_proj", "layers.0.mlp.down_proj")):
+        return "FLOAT"
+    return "W8A8" if "self_attn" in name else "W8A8_DYNAMIC"
+
+
 def modelslim(source, kind_of, bits_in_int64=False, old_exporter=False, ranks=one_rank, **extra):
     """`kind_of(name)` gives a linear layer's scheme, and `extra` joins the description."""
     tensors, kinds = source.tensors, {}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from vllm import ModelRegistry
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.model_executor.models import (
     deepseek_mtp,
     deepseek_v2,
@@ -32,6 +33,29 @@ class Qwen2ForCausalLM(llama.LlamaForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         vllm_config.model_config.hf_config.qkv_bias = True
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+
+class DeepseekV3ForCausalLM(deepseek_v2.DeepseekV3ForCausalLM):
+    """With data, tensor and expert parallelism, an MoE layer returns each rank's share of tokens.
+
+    vLLM knows a share by its length, and so takes the share of a lone token for the whole. On all
+    ranks but the first, that share is padding.
+    """
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        for layer in self.model.layers:
+            if layer.use_sequence_parallel_moe:
+                layer.register_forward_hook(self._spread_lone_token)
+
+    @staticmethod
+    def _spread_lone_token(
+        layer: nn.Module, inputs: tuple[Tensor, ...], states: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
+        positions = inputs[0]
+        if len(positions) > 1:
+            return states
+        return get_tp_group().all_gather(torch.cat(states), 0).split(1)[: len(states)]
 
 
 class CompleteHead(nn.Module):
@@ -89,7 +113,7 @@ CLASSES = {
     "Qwen2ForCausalLM": Qwen2ForCausalLM,
     "Qwen3ForCausalLM": qwen3.Qwen3ForCausalLM,
     "Qwen3MoeForCausalLM": qwen3_moe.Qwen3MoeForCausalLM,
-    "DeepseekV3ForCausalLM": deepseek_v2.DeepseekV3ForCausalLM,
+    "DeepseekV3ForCausalLM": DeepseekV3ForCausalLM,
     "Glm4MoeForCausalLM": glm4_moe.Glm4MoeForCausalLM,
     "EagleLlamaForCausalLM": EagleHead,
     "Eagle3LlamaForCausalLM": Eagle3Head,
