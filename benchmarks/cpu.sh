@@ -21,7 +21,8 @@ demo() {
 }
 
 llama() (
-    llama-server -m "$TARGET_GGUF" -t "$(nproc)" -np 1 -c 512 --no-mmap --host 127.0.0.1 --port 18080 \
+    export LLAMA_ARG_MMAP=0 LLAMA_ARG_LOAD_MODE=none  # no mmap, for older and newer builds
+    llama-server -m "$TARGET_GGUF" -t "$(nproc)" -np 1 -c 512 --host 127.0.0.1 --port 18080 \
         "${@:2}" >"$out/$1.log" 2>&1 &
     server=$!
     trap 'kill $server; wait' EXIT

@@ -44,6 +44,11 @@ def _tile(typing: Any, out: Any, x: Any, panel: Any, first: Any, rows: Any) -> A
                 address = builder.gep(address, [builder.mul(place, stride)])
             return builder.bitcast(address, kind.as_pointer())
 
+        def input_at(row: Any, k: Any) -> Any:
+            if x.layout == "C":  # With a constant stride, the addresses fit in the registers.
+                return builder.load(builder.gep(at(xs, [row], FLOAT), [k]))
+            return builder.load(at(xs, [row, k], FLOAT))
+
         def load_rows(strand: Any, step: Any) -> list[Any]:
             if panel.dtype.dtype == types.float32:
                 return [builder.load(at(strand, [step], FLOATS), align=4)]
@@ -70,8 +75,7 @@ def _tile(typing: Any, out: Any, x: Any, panel: Any, first: Any, rows: Any) -> A
             for turn, right in enumerate(rights):
                 k = builder.add(builder.mul(loop.index, index(len(rights))), index(turn))
                 for row, total in zip(indices, sums, strict=True):
-                    scalar = builder.load(at(xs, [row, k], FLOAT))
-                    left = builder.insert_element(FLOATS(None), scalar, INT(0))
+                    left = builder.insert_element(FLOATS(None), input_at(row, k), INT(0))
                     left = builder.shuffle_vector(left, left, INTS(None))
                     added = builder.call(multiply_add, [left, right, builder.load(total)])
                     builder.store(added, total)
