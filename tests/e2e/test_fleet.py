@@ -92,6 +92,7 @@ def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
     with engine(target, spec, max_model_len=MAX_LEN) as llm:
         expected = generate(llm, prompts, [greedy(length) for _, length, _ in requests])
         accepted = sum(counters(llm)[1]) if spec else 0
+    assert accepted > 30 or not spec
 
     flags = [*flags, *DP, "--tensor-parallel-size", tp]
     env = {"VLLM_SERVER_DEV_MODE": "1", "NPU_SIM_STATS_DIR": str(tmp_path)}
