@@ -18,7 +18,7 @@ def kv_cache_bytes(launcher: Launcher, cache: PagedCache) -> int:
     block_tokens = cache.block_size * config.parallel_config.decode_context_parallel_size
     blocks = max_len // block_tokens + 2
     need = range(cache.nbytes(blocks + 1), cache.nbytes(blocks * max_requests + 1))
-    share = config.cache_config.device_memory_utilization
+    share = config.cache_config.resolved_gpu_memory_utilization
     free = device.kv_cache_bytes(lambda: _rehearse(launcher, cache), share, need)
     free -= cache.nbytes(0, device.spare_blocks(max_requests))
     if free < cache.nbytes(2) and config.cache_config.num_gpu_blocks_override is None:
