@@ -104,6 +104,7 @@ def read_compressed_tensors(model: str, revision: str | None, config: dict[str, 
     tensors = {
         name: header["dtype"] == "I8" and not name.endswith("_zero_point")
         for name, header in headers.items()
+        if name != "__metadata__"  # A file's own notes share the header with its tensors.
     }
     if not any(tensors.values()):
         raise ValueError(
