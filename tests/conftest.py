@@ -10,7 +10,8 @@ import pytest
 from tests import npu_sim
 from tests.processes import process_group
 
-DEVICES = ("cpu", "npu-sim", "cuda", "npu")
+CARDS = ("cuda", "npu")
+DEVICES = ("cpu", "npu-sim", *CARDS)
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -23,11 +24,18 @@ ENVIRONMENT = {
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=DEVICES, help="default: cpu here, npu-sim in a child")
+    parser.addoption(
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        help="of the engines; default: float32 on cpu and npu-sim, bfloat16 on a card",
+    )
 
 
 def pytest_configure(config):
     device = config.getoption("--device") or ("npu-sim" if os.environ.get("NPU_SIM") else "cpu")
-    os.environ.update(ENVIRONMENT, TEST_DEVICE=device)
+    # A real NPU has only half precision, and that is what a GPU is used with.
+    dtype = config.getoption("--dtype") or ("bfloat16" if device in CARDS else "float32")
+    os.environ.update(ENVIRONMENT, TEST_DEVICE=device, TEST_DTYPE=dtype)
     # Containers often set this, and then each of the many children would compile vLLM anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
@@ -71,6 +79,7 @@ def npu_sim_suite(request, tmp_path_factory):
     log = tmp_path_factory.mktemp("npu-sim") / "pytest.log"
     command = [sys.executable, "-m", "pytest", "tests/npu_sim/selftest", "tests/e2e", "-q"]
     command += ["--device", "npu-sim", "-m", request.config.getoption("-m"), "--tb=short"]
+    command += ["--dtype", os.environ["TEST_DTYPE"]]
     with process_group([*command, "--show-capture=no", "-p", "no:cacheprovider"], {}, log) as child:
         yield child, log
 

@@ -13,9 +13,8 @@ from tests.models.targets import EOS
 from vllm_npu_spec.cli.shutdown import shut_down
 
 DEVICE = os.environ["TEST_DEVICE"]
-# A real NPU has only half precision, and that is what a GPU is used with.
-EXACT = DEVICE in ("cpu", "npu-sim")
-DTYPE = "float32" if EXACT else "bfloat16"
+DTYPE = os.environ.get("TEST_DTYPE", "float32")
+EXACT = DTYPE == "float32"
 TIE = 1e-4
 HALF_MARGIN = 0.35  # in logits, whose standard deviation is about 3 in the tiny models
 BLOCK = 128 if "npu" in DEVICE else 32

@@ -24,12 +24,13 @@ class Head(nn.Module):
     """`features` gives the first pass's input; `forward` gives (logits, the next pass's input)."""
 
     @torch.no_grad()
-    def drafts(self, target, text, k):
+    def drafts(self, target, text, k, choose=torch.argmax):
+        """`choose` turns each pass's logits [vocab] into its draft."""
         output = target(torch.tensor([text[:-1]]), output_hidden_states=True)
         features, tokens = self.features(output.hidden_states), list(text[1:])
         for _ in range(k):
             logits, hidden = self(target, torch.tensor([tokens]), features)
-            tokens.append(int(logits[0, -1].argmax()))
+            tokens.append(int(choose(logits[0, -1])))
             features = torch.cat([features, hidden[:, -1:]], 1)
         return tokens[-k:]
 
