@@ -50,6 +50,9 @@ def get_device_name(device_name=None):
 
 
 def get_device_properties(device_name=None):
+    """The wheel's initialises the process's current device, even when it is given an index."""
+    if STATE.device is None:
+        set_device(0)
     return SimpleNamespace(name=get_device_name(), total_memory=MEMORY.total())
 
 

@@ -10,11 +10,12 @@ import gc
 import os
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.npu_sim.state import STATE
 
 
-def _live_bytes() -> int:
+def _live_storages() -> dict[int, torch.UntypedStorage]:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.Tensor)}
     with torch._C.DisableTorchFunction():
@@ -23,22 +24,23 @@ def _live_bytes() -> int:
             for tensor in objects
             if type(tensor) in kinds and tensor.is_cpu and torch._C._has_storage(tensor)
         ]
-    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+    return {storage._cdata: storage for storage in storages}
 
 
 class Memory:
     def __init__(self):
-        self._baseline = self._peak = 0
+        self._peak = 0
+        self._older: dict[int, StorageWeakRef] = {}  # a weak reference keeps the id from reuse
 
     def start(self) -> None:
-        self._baseline = _live_bytes()
+        self._older = {key: StorageWeakRef(storage) for key, storage in _live_storages().items()}
 
     def total(self) -> int:
         return int(os.environ.get("NPU_SIM_MEMORY_MB", "2048")) << 20
 
     def allocated(self, device=None) -> int:
         STATE.require_device()
-        now = max(_live_bytes() - self._baseline, 0)
+        now = sum(s.nbytes() for key, s in _live_storages().items() if key not in self._older)
         self._peak = max(self._peak, now + STATE.largest_result)
         return now
 

@@ -1,5 +1,6 @@
 """Start-up in a new process, the device's bookkeeping, the counts and planted faults."""
 
+import gc
 import inspect
 import json
 import os
@@ -14,6 +15,7 @@ import torch_npu
 
 from tests.npu_sim import environment, stats
 from tests.npu_sim.errors import SimError
+from tests.npu_sim.memory import MEMORY
 from tests.npu_sim.state import STATE
 
 
@@ -86,8 +88,25 @@ def test_set_device_comes_first(monkeypatch):
         torch.npu.set_device(2)
 
 
+def test_asking_for_properties_opens_the_device_and_asking_for_the_name_does_not(monkeypatch):
+    monkeypatch.setattr(STATE, "device", None)
+    assert torch.npu.get_device_name(1) == "Ascend910B3" and not torch.npu.is_initialized()
+    assert torch.npu.get_device_properties(1).total_memory == 2048 << 20
+    assert torch.npu.is_initialized()
+
+
+def test_tensors_older_than_the_device_never_count():
+    older = torch.empty(8 << 20, dtype=torch.uint8)
+    MEMORY.start()
+    newer = torch.empty(4 << 20, dtype=torch.uint8)
+    assert torch.npu.memory_allocated() == newer.nbytes
+    del older
+    assert torch.npu.memory_allocated() == newer.nbytes
+
+
 def test_free_memory_follows_live_tensors(monkeypatch):
     monkeypatch.setenv("NPU_SIM_MEMORY_MB", "512")
+    gc.collect()  # Earlier tests' graphs are cycles, and count until they are collected.
     ballast = torch.empty(16 << 20, dtype=torch.uint8)
     torch.npu.reset_peak_memory_stats()
     free, total = torch.npu.mem_get_info()
