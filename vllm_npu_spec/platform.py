@@ -11,7 +11,7 @@ from vllm_npu_spec.devices.selection import VARIABLE, check_requested, check_tor
 from vllm_npu_spec.registration import register_with_vllm
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 check_torch_npu()
 _device = get_device()
@@ -27,6 +27,8 @@ class NpuSpecPlatform(Platform):
     # Ray must not hide the other devices from a worker: collectives need to see them.
     ray_noset_device_env_vars = [f"RAY_EXPERIMENTAL_NOSET_{device_control_env_var}"]  # noqa: RUF012
     simple_compile_backend = "eager"
+    # Of the engine that was configured last: vLLM does not say which one a request is for.
+    _model: "ModelConfig | None" = None
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -34,7 +36,10 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        if parser is not None:  # The command line is being built; `--help` needs none of this.
+        if parser is not None:  # The command line is being built; `--help` needs none of the rest.
+            if (middleware := parser.get_default("middleware")) is not None:
+                guard = "vllm_npu_spec.config.calls.RefuseRoutes"
+                parser.set_defaults(middleware=[*middleware, guard])
             return
         from vllm_npu_spec.config.features import check_vllm_version
 
@@ -74,6 +79,7 @@ class NpuSpecPlatform(Platform):
         check_speculation(vllm_config)
         check_models(vllm_config, _device)
         settle_quantization(vllm_config)
+        cls._model = vllm_config.model_config
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
@@ -95,7 +101,7 @@ class NpuSpecPlatform(Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from vllm_npu_spec.config.requests import check_request
 
-        check_request(params)
+        check_request(params, cls._model)
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
@@ -125,6 +131,11 @@ class NpuSpecPlatform(Platform):
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return _device.name
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        """vLLM picks its default batch limits by this, in the front end."""
+        return _device.total_memory(cls.device_id_to_physical_device_id(device_id))
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:

@@ -1,7 +1,9 @@
 """vLLM's worker interface: load, size the cache, capture, execute."""
 
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from vllm.distributed import (
     destroy_distributed_environment,
     destroy_model_parallel,
     ensure_model_parallel_initialized,
+    get_world_group,
     init_distributed_environment,
 )
 from vllm.platforms import current_platform
@@ -20,7 +23,9 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from vllm_npu_spec.config.calls import REFUSED_METHODS, refuse
 from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.log import logger
 from vllm_npu_spec.registration import register_with_vllm
 from vllm_npu_spec.runner import loading, memory
 from vllm_npu_spec.runner.output import StepOutput
@@ -32,6 +37,18 @@ class Worker(WorkerBase):
     _waiting: SchedulerOutput | None = None  # between `execute_model` and `sample_tokens`
     _scheduled: tuple[str, ...] = ()
     _profiler: Any = None
+
+    # vLLM's base class has these, and raises without a reason.
+    add_lora = staticmethod(partial(refuse, "add_lora"))
+    remove_lora = staticmethod(partial(refuse, "remove_lora"))
+    pin_lora = staticmethod(partial(refuse, "pin_lora"))
+    extend_kv_cache = staticmethod(partial(refuse, "extend_kv_cache"))
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        """Refusals are not methods, so that a user's `--worker-extension-cls` may define them."""
+        if name not in REFUSED_METHODS:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return partial(refuse, name)
 
     def init_device(self) -> None:
         parallel, device = self.parallel_config, get_device()
@@ -60,9 +77,13 @@ class Worker(WorkerBase):
         set_random_seed(self.model_config.seed)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        if load_dummy_weights:
+            self.load_config.load_format = "dummy"
         with set_current_vllm_config(self.vllm_config):
             step, self.cache = loading.load(get_device(), self.vllm_config)
         self.runner = Runner(get_device(), self.vllm_config, step)
+        # Hosts finish loading minutes apart, and the cards' first collective would time out.
+        get_world_group().barrier()
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         return self.cache.layer_configs()
@@ -105,10 +126,12 @@ class Worker(WorkerBase):
         return None
 
     @torch.inference_mode()
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | StepOutput:
+    def sample_tokens(
+        self, grammar_output: GrammarOutput | None
+    ) -> ModelRunnerOutput | StepOutput | None:
         schedule, self._waiting = self._waiting, None
-        if schedule is None:
-            return EMPTY_MODEL_RUNNER_OUTPUT
+        if schedule is None:  # `execute_model` has failed. On None, vLLM raises its error.
+            return None
         output = self.runner.launch(schedule, grammar_output)
         return output if self.scheduler_config.async_scheduling else output.get_output()
 
@@ -121,6 +144,17 @@ class Worker(WorkerBase):
     @torch.inference_mode()
     def execute_dummy_batch(self) -> None:
         self.runner.idle()
+
+    @torch.inference_mode()
+    def probe_forward(self) -> str | None:
+        """For `/health_generate`. vLLM wants a failure returned, not raised."""
+        try:
+            self.runner.idle()
+            self.synchronize_device()
+        except Exception as error:
+            logger.exception("The forward probe failed.")
+            return repr(error)
+        return None
 
     def graph_stats(self) -> dict[str, Any]:
         """For `llm.collective_rpc("graph_stats")`."""
@@ -154,6 +188,12 @@ class Worker(WorkerBase):
 
     def reset_encoder_cache(self) -> None:
         """There is no encoder."""
+
+    def list_loras(self) -> set[int]:
+        return set()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Nothing was put to sleep. vLLM still calls this to resume after a refused `discard`."""
 
     def synchronize_device(self) -> None:
         get_device().synchronize()

@@ -12,7 +12,7 @@ from vllm_npu_spec.attention.cache import attention_layers
 from vllm_npu_spec.attention.context_parallel import Shard
 from vllm_npu_spec.attention.gqa import GqaBackend
 from vllm_npu_spec.attention.metadata import Metadata, Paging
-from vllm_npu_spec.attention.mla import LatentAttention
+from vllm_npu_spec.attention.mla import HISTORY_CHUNK, LatentAttention
 from vllm_npu_spec.devices.graph import Role, RoleParams
 from vllm_npu_spec.devices.span import Bounds, Layout
 from vllm_npu_spec.state.batch import Batch
@@ -27,6 +27,8 @@ class Forward:
         self.shard = Shard(get_dcp_group().rank_in_group, get_dcp_group().world_size)
         latent = isinstance(attention_layers(model)[0], LatentAttention)
         self.max_decode_query = (LatentAttention if latent else GqaBackend).max_decode_query
+        # A prefill's memory grows with the tokens before it, up to so many.
+        self.costliest_history = 2 * HISTORY_CHUNK * self.shard.size if latent else 0
 
     def describe(
         self, batch: Batch, layout: Layout, start: Tensor, ends: Bounds, params: RoleParams

@@ -54,6 +54,8 @@ class GqaImpl(AttentionImpl):
         if used := [name for name, value in unusual.items() if value is not None]:
             raise ValueError(f"vllm-npu-spec has no attention with {used[0]}. Use another model.")
         self.scale, self.window = scale, sliding_window
+        # vLLM reads these when it prints a model.
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
 
     def forward(
         self,

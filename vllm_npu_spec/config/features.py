@@ -2,6 +2,7 @@
 
 from importlib import metadata
 
+from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_npu_spec.devices.interface import Device
@@ -72,6 +73,13 @@ def check_features(config: VllmConfig, device: Device) -> None:
         ("float64 noise", "--use-fp64-gumbel", model.use_fp64_gumbel),
         ("trace replay", "--enable-trace-replay", model.enable_trace_replay),
         ("sleep mode", "--enable-sleep-mode", model.enable_sleep_mode),
+        ("fault tolerance", "--enable-fault-tolerance", parallel.enable_fault_tolerance),
+        ("batch invariance", "VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT),
+        (
+            "non-causal attention",
+            "use_non_causal in --attention-config",
+            config.attention_config.use_non_causal,
+        ),
     ]
     for feature, flag, is_set in features:
         if is_set:

@@ -1,7 +1,13 @@
 """Each field of `SamplingParams` is either honoured or refused."""
 
+import copy
+import math
+from dataclasses import asdict
+
+from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
+from vllm.tokenizers import cached_tokenizer_from_config
 
 # Applied by the sampler, at every position of a step.
 SAMPLER_FIELDS = {
@@ -53,11 +59,59 @@ REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
 }
 
 
-def check_request(params: SamplingParams) -> None:
+def check_request(params: SamplingParams, model: ModelConfig | None = None) -> None:
     for name, idle in REFUSED_FIELDS.items():
         value = getattr(params, name)
         if value is not None and not any(value == harmless for harmless in idle):
             raise VLLMValidationError(
                 f"vllm-npu-spec does not support {name}. Send the request without it.",
                 parameter=name,
+            )
+    _check_numbers(params)
+    if params.allowed_token_ids and params.bad_words and model is not None:
+        _check_a_token_remains(params, model)
+
+
+def _check_numbers(params: SamplingParams) -> None:
+    """vLLM's own checks let these through."""
+    values = {name: getattr(params, name) for name in SAMPLER_FIELDS | ENGINE_FIELDS}
+    if params.repetition_detection:
+        values |= asdict(params.repetition_detection)
+    for name, value in values.items():
+        if isinstance(value, int) and not -(2**63) <= value < 2**64:  # too wide for the engine
+            raise VLLMValidationError(
+                f"{name} does not fit in 64 bits. Send a smaller number.", parameter=name
+            )
+    if any(math.isnan(bias) for bias in (params.logit_bias or {}).values()):
+        raise VLLMValidationError(
+            "logit_bias has a value that is not a number. Remove it.", parameter="logit_bias"
+        )
+
+
+def _check_a_token_remains(params: SamplingParams, model: ModelConfig) -> None:
+    """Refuse bad words that ban every allowed token, at the start or after some output."""
+    if (tokenizer := cached_tokenizer_from_config(model)) is None:
+        return
+    tokenized = copy.copy(params)  # vLLM tokenizes the words only after this check.
+    tokenized.update_from_tokenizer(tokenizer)
+    allowed = set(params.allowed_token_ids)
+    words = [tuple(word) for word in tokenized.bad_words_token_ids if allowed.issuperset(word)]
+    bans: dict[tuple[int, ...], set[int]] = {}
+    for word in words:
+        bans.setdefault(word[:-1], set()).add(word[-1])
+
+    def banned_after(output: tuple[int, ...]) -> set[int]:
+        endings = (output[-n:] if n else () for n in lengths if n <= len(output))
+        return set().union(*(bans.get(ending, ()) for ending in endings))
+
+    lengths = {len(output) for output in bans}
+    for output in bans:
+        in_time = params.max_tokens is None or len(output) < params.max_tokens
+        dead_end = in_time and banned_after(output) == allowed
+        if dead_end and not any(t in banned_after(output[:i]) for i, t in enumerate(output)):
+            when = f"after the tokens {list(output)}" if output else "from the start"
+            raise VLLMValidationError(
+                f"bad_words bans every one of allowed_token_ids {when}. Allow more tokens, or ban "
+                "fewer words.",
+                parameter="bad_words",
             )

@@ -45,6 +45,14 @@ class Accelerator(Device):
         return self._free_at_start - self.api.mem_get_info()[0]
 
     def kv_cache_bytes(self, rehearse: Callable[[], object], share: float, need: range) -> int:
+        assert self._free_at_start is not None
+        free, total = self._free_at_start, self.api.mem_get_info()[1]
+        if (allowed := int(total * share)) > free:
+            raise ValueError(
+                f"Only {free / GIB:.2f} of the card's {total / GIB:.2f} GiB were free at start-up, "
+                f"less than the share of {share:g} ({allowed / GIB:.2f} GiB). Stop the other "
+                f"processes on it, or set --gpu-memory-utilization {100 * free // total / 100}."
+            )
         weights = self.used_bytes()
         self.api.reset_peak_memory_stats()
         allocated = self.api.memory_allocated()
@@ -53,8 +61,6 @@ class Accelerator(Device):
         resident = self.used_bytes()
         del graphs
         self.release_graphs()
-        assert self._free_at_start is not None
-        allowed = min(int(self.api.mem_get_info()[1] * share), self._free_at_start)
         logger.info(
             "Of %.2f GiB, weights and request state take %.2f, graphs %.2f and activations %.2f.",
             *(size / GIB for size in (allowed, weights, resident - weights, activations)),

@@ -67,6 +67,10 @@ class Device(ABC):
         """Of what lies below torch, for a bug report. Works even if `load` does not."""
         return {}
 
+    def total_memory(self, index: int) -> int:
+        """Of the card with this physical index, without opening it in this process."""
+        raise NotImplementedError(f"The {self.name} device has no memory of its own.")
+
     def check_model(self, shape: ModelShape) -> None:  # noqa: B027
         """Raise ValueError for a model that the kernels cannot serve."""
 

@@ -1,6 +1,7 @@
 """Load the models, and assemble the step around them."""
 
 from safetensors import SafetensorError
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model
 
@@ -50,5 +51,6 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, PagedCache]:
         sampler=Sampler(device, config, rows.padding + 1),
         proposer=proposer,
         synthetic=SyntheticAcceptance(device, spec) if synthetic else None,
+        counts_nans=envs.VLLM_COMPUTE_NANS_IN_LOGITS,  # VLLM_RAISE_ON_LOGIT_NANS sets it too
     )
     return step, PagedCache(device, models, block_size, config.model_config.dtype)

@@ -41,9 +41,15 @@ def _rehearse(launcher: Launcher, cache: PagedCache) -> CapturedGraphs:
     # Padding reads only block 0, but Ascend counts blocks against the lengths.
     cache.allocate(1, tokens // cache.block_size + device.spare_blocks(limits.max_num_seqs) + 1)
 
-    hidden = launcher.rehearse(Batch.build(device, k, 0, chunks, 0), Variant.FULL).verified.hidden
-    logits = launcher.step.target.model.compute_logits(hidden[:ROWS_AT_A_TIME])
-    launcher.step.sampler.logprobs.of_prompt(logits, logits.argmax(-1), asked=1)
+    # The longest chunk comes late in its prompt, where that takes more memory.
+    step, prefill = launcher.step, Batch.build(device, k, 0, chunks, 0)
+    late = chunks[-1] > step.target.max_decode_query
+    history = min(step.target.costliest_history, longest) if late else 0
+    before = [0] * (len(chunks) - 1) + [history]
+    prefill.fill(device, [(step.rows.padding, 0, count) for count in before], step.rows.padding)
+    hidden = step(prefill, Variant.FULL, {}).verified.hidden
+    logits = step.target.model.compute_logits(hidden[:ROWS_AT_A_TIME])
+    step.sampler.logprobs.of_prompt(logits, logits.argmax(-1), asked=1)
     del hidden, logits
     launcher.rehearse(launcher.decode_batch(limits.max_num_seqs, k), Variant.FULL)
     for key in launcher.graph_keys():

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from vllm import envs
 from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
+from vllm.v1.worker.utils import raise_if_nan_logits
 
 from vllm_npu_spec.runner.prompt_logprobs import PromptLogprobs
 from vllm_npu_spec.state.batch import Batch
@@ -19,6 +21,7 @@ class StepOutput(AsyncModelRunnerOutput):
     request_ids: list[str]  # decodes, then prefills; the padding has none
     finishes_prompt: list[bool]  # for each prefill
     wait: Callable[[], list[np.ndarray]]  # for `Outcome.report`, and `Scores` if any were asked
+    wait_for_nans: Callable[[], list[np.ndarray]] | None
     prompt_logprobs: dict[str, PromptLogprobs]
     graph_stat: CUDAGraphStat | None
     observe: Callable[[np.ndarray, np.ndarray], None]  # takes drafts verified and accepted
@@ -40,10 +43,22 @@ class StepOutput(AsyncModelRunnerOutput):
             sampled_token_ids=[tokens[i : i + n] for i, n in zip(starts, counts, strict=True)],
             logprobs=LogprobsLists(*scores, starts) if scores else None,
             prompt_logprobs_dict={name: part for name, part in prompts.items() if part is not None},
+            num_nans_in_logits=self._count_nans(starts, counts),
             cudagraph_stats=self.graph_stat,
             num_drafted_tokens_per_req=drafts,
             num_verified_tokens_per_req=drafts,
         )
+
+    def _count_nans(self, starts: list[int], counts: list[int]) -> dict[str, int] | None:
+        """In the logits of the tokens that each request emits."""
+        if self.wait_for_nans is None:
+            return None
+        (nans,) = self.wait_for_nans()
+        draws = zip(self.request_ids, starts, counts, strict=True)
+        found = {name: int(nans[first : first + count].sum()) for name, first, count in draws}
+        if envs.VLLM_RAISE_ON_LOGIT_NANS:
+            raise_if_nan_logits(found)
+        return found
 
     def get_kv_connector_output(self) -> None:
         """KV connectors are refused at start-up."""

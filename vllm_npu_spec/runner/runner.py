@@ -62,6 +62,7 @@ class Runner:
             request_ids=list(plan.requests),
             finishes_prompt=[n == plan.requests[r].prefill_left for r, n in plan.chunks.items()],
             wait=self.device.copy_out([outcome.report, *self._asked_scores(plan, outcome)]),
+            wait_for_nans=None if outcome.nans is None else self.device.copy_out([outcome.nans]),
             prompt_logprobs=self.requests.score_prompts(plan.chunks, outcome.verified.hidden),
             graph_stat=self._graph_stat(plan, schedule.total_num_scheduled_tokens),
             observe=partial(self._observe, plan.batch, seconds),

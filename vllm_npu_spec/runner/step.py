@@ -24,6 +24,7 @@ from vllm_npu_spec.state.rows import Rows
 class Outcome(NamedTuple):
     report: Tensor  # [N + 2 D] int64, for the host: tokens, drafts verified, drafts accepted
     scores: Scores | None
+    nans: Tensor | None  # [N] int32: NaN logits of each draw, if they are counted
     verified: Verified
     emitting: Tensor  # [B]: the request's row, or the padding row in the middle of a prompt
 
@@ -35,6 +36,7 @@ class Step:
     sampler: Sampler
     proposer: Proposer | None
     synthetic: SyntheticAcceptance | None
+    counts_nans: bool
 
     def __call__(self, batch: Batch, variant: Variant, params: RoleParams) -> Outcome:
         outcome = self.verify(batch, variant, params)
@@ -54,6 +56,7 @@ class Step:
         positions = batch.at_sampled(meta.positions) + 1
         draws = Draws(batch.rows[owner], positions, offset, batch.k, self.rows.tokens)
         logits = self.target.model.compute_logits(batch.at_sampled(hidden))
+        nans = logits.isnan().sum(-1, dtype=torch.int32) if self.counts_nans else None
         tokens, scores = self.sampler(logits, draws, variant)
 
         # The drafts that equal those samples stand, and the sample after them is the new token.
@@ -65,7 +68,7 @@ class Step:
         emitting = self.rows.advance(batch.rows, verified.computed, new_token)
         if variant is Variant.FULL:
             self.sampler.penalties.count(emitting[owner], tokens, offset <= last_draw[owner])
-        return Outcome(torch.cat([tokens, limit, accepted]), scores, verified, emitting)
+        return Outcome(torch.cat([tokens, limit, accepted]), scores, nans, verified, emitting)
 
     def draft(self, batch: Batch, outcome: Outcome, params: RoleParams) -> None:
         if self.proposer is not None:

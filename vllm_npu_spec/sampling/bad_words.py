@@ -14,8 +14,8 @@ from vllm_npu_spec.state.rows import Request
 class BadWords:
     """A row lists its words' leading tokens end to end. Unused entries go to a spare word."""
 
-    def __init__(self, device: Device, num_rows: int) -> None:
-        self.device = device
+    def __init__(self, device: Device, num_rows: int, vocab: int) -> None:
+        self.device, self.vocab = device, vocab
         words, tokens = envs.VLLM_MAX_NUM_BAD_WORDS + 1, envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
         # [R, 3, tokens]: a leading token, its distance from the word's end, and its word.
         self.leading = device.zeros((num_rows, 3, tokens), torch.int32)
@@ -33,6 +33,8 @@ class BadWords:
         leading, last = np.zeros(self.leading.shape[1:], int), np.zeros(self.last.shape[1], int)
         used = 0
         for index, (*rest, final) in enumerate(request.params.bad_words_token_ids, 1):
+            if final >= self.vocab:  # The tokenizer has it, but the model cannot give it.
+                continue
             last[index] = final + 1
             leading[:, used : used + len(rest)] = rest, range(len(rest), 0, -1), [index] * len(rest)
             used += len(rest)

@@ -9,6 +9,8 @@ from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.state.rows import Request
 
+LARGEST = 1e18  # After the penalties and the temperature, a logit must still be a finite float32.
+
 
 class Bias:
     def __init__(self, device: Device, num_rows: int, vocab: int) -> None:
@@ -27,7 +29,7 @@ class Bias:
         offsets = np.full(len(row), -np.inf if params.allowed_token_ids else 0, np.float32)
         offsets[params.allowed_token_ids or []] = 0
         for token, bias in (params.logit_bias or {}).items():
-            offsets[token] += bias
+            offsets[token] += min(max(bias, -LARGEST), LARGEST)
         self.device.copy_in(row, offsets)
 
     def apply(self, logits: Tensor, draws: Draws) -> Tensor:

@@ -42,3 +42,14 @@ class Grammar:
         num_draws, vocab = logits.shape
         banned = ((self.masks[:num_draws, :, None] & self._bits) == 0).flatten(1)[:, :vocab]
         return logits.masked_fill(banned & self.structured[draws.rows, None], -torch.inf)
+
+    def fail_dead_ends(self, tokens: Tensor, logits: Tensor, draws: Draws) -> Tensor:
+        """Where other options ban all that the grammar allows, draw a token that it does not.
+
+        The scheduler then ends that request with an error, which a worker has no other way to do.
+        """
+        masks, vocab = self.masks[: len(tokens)], logits.shape[1]
+        word = (masks != -1).float().argmax(-1, keepdim=True)
+        bit = ((masks.gather(1, word) & self._bits) == 0).float().argmax(-1)
+        dead = (logits.gather(1, tokens[:, None])[:, 0] == -torch.inf) & self.structured[draws.rows]
+        return torch.where(dead, (word[:, 0] * 32 + bit).clamp(max=vocab - 1), tokens)

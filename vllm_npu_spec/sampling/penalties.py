@@ -10,10 +10,12 @@ from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.state.rows import Request
 
 NEUTRAL = (1.0, 0.0, 0.0)
+LARGEST = 1e18  # factor either way: 0 or infinity in float32 would turn a banned logit into NaN
 
 
 def strengths(params: SamplingParams) -> tuple[float, float, float]:
-    return params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+    repetition = min(max(params.repetition_penalty, 1 / LARGEST), LARGEST)
+    return repetition, params.frequency_penalty, params.presence_penalty
 
 
 class Penalties:

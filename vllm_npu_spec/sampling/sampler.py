@@ -1,4 +1,4 @@
-"""The sampler: every option, in vLLM's order, at all positions of a step at once."""
+"""The sampler: every option, at all positions of a step at once."""
 
 from enum import IntEnum
 
@@ -35,9 +35,9 @@ class Sampler:
         self.penalties = Penalties(device, num_rows, vocab)
         self._processors = (
             Bias(device, num_rows, vocab),
-            MinTokens(device, num_rows, vocab),
+            BadWords(device, num_rows, vocab),
+            MinTokens(device, num_rows, vocab),  # after the other bans, as it yields to them
             self.penalties,
-            BadWords(device, num_rows),
         )
 
     def admit(self, request: Request) -> Variant:
@@ -62,5 +62,6 @@ class Sampler:
         for processor in self._processors:
             logits = processor.apply(logits, draws)
         tokens, logits = self.choice.draw(logits, draws)
+        tokens = self.grammar.fail_dead_ends(tokens, logits, draws)
         reported = logits if self.logprobs.processed else raw
         return tokens, self.logprobs.of_draws(reported, tokens, draws.rows)

@@ -1,6 +1,7 @@
 """The Ascend device. Importing this file does not import torch_npu."""
 
 from functools import cached_property
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -9,6 +10,10 @@ from vllm_npu_spec.devices.accelerator import Accelerator
 from vllm_npu_spec.devices.ascend import binding, limits, stack, versions
 from vllm_npu_spec.devices.graph import Graph, RoleParams
 from vllm_npu_spec.devices.interface import ModelShape
+
+
+def _card_memory() -> int:
+    return torch.npu.get_device_properties(0).total_memory  # type: ignore[attr-defined]
 
 
 class AscendDevice(Accelerator):
@@ -36,6 +41,14 @@ class AscendDevice(Accelerator):
 
     def versions(self) -> dict[str, str]:
         return versions.versions()
+
+    def total_memory(self, index: int) -> int:
+        """A host's cards are alike. Asking initialises one, so a child process does it."""
+        self.load()
+        if self.api.is_initialized():
+            return _card_memory()
+        with get_context("fork").Pool(1) as child:
+            return child.apply_async(_card_memory).get(timeout=60)
 
     def check_model(self, shape: ModelShape) -> None:
         limits.check_model(shape)

@@ -1,0 +1,88 @@
+"""What vLLM can ask of a running worker and the plugin lacks, by method and by HTTP route."""
+
+from typing import NoReturn
+
+from starlette.datastructures import QueryParams
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+SLEEP, WEIGHTS, LORA = "sleep mode", "changing weights while serving", "LoRA"
+FIXES = {
+    SLEEP: "Stop the server to free its memory. Sleep level 0 pauses it, and wake_up resumes it.",
+    WEIGHTS: "Restart the server on the new checkpoint.",
+    LORA: "Merge the adapter into the checkpoint, and serve that.",
+}
+REFUSED_METHODS = {
+    "sleep": SLEEP,
+    "discard": SLEEP,
+    "checkpoint_prepare": "process checkpoints",
+    "checkpoint_restore": "process checkpoints",
+    "init_weight_transfer_engine": WEIGHTS,
+    "shutdown_weight_transfer_engine": WEIGHTS,
+    "start_weight_update": WEIGHTS,
+    "start_draft_weight_update": WEIGHTS,
+    "update_weights": WEIGHTS,
+    "finish_weight_update": WEIGHTS,
+    "reload_weights": WEIGHTS,
+    "reset_weights": WEIGHTS,
+    "compute_weight_checksums": "weight checksums",
+    "save_sharded_state": "saving its weights",
+    "save_tensorized_model": "saving its weights",
+    "add_lora": LORA,
+    "remove_lora": LORA,
+    "pin_lora": LORA,
+    "extend_kv_cache": "an extensible KV cache",
+    "set_kv_cache_reclaimable": "an extensible KV cache",
+    "get_kv_connector_handshake_metadata": "KV connectors",
+    "get_encoder_timing_stats": "multimodal models",
+    "elastic_ep_execute": "elastic expert parallelism",
+    "handle_ft_command": "fault tolerance",
+}
+REFUSED_ROUTES = {
+    "/sleep": SLEEP,
+    "/release_kv_cache_memory": SLEEP,
+    "/init_weight_transfer_engine": WEIGHTS,
+    "/shutdown_weight_transfer_engine": WEIGHTS,
+    "/start_weight_update": WEIGHTS,
+    "/start_draft_weight_update": WEIGHTS,
+    "/update_weights": WEIGHTS,
+    "/finish_weight_update": WEIGHTS,
+    "/weight_checker": WEIGHTS,
+    "/v1/load_lora_adapter": LORA,
+}
+
+
+def _message(feature: str, asked: str) -> str:
+    fix = FIXES.get(feature, "Do without it.")
+    return f"vllm-npu-spec does not support {feature} ({asked}). {fix}"
+
+
+def refuse(method: str, *args: object, **kwargs: object) -> NoReturn:
+    raise NotImplementedError(_message(REFUSED_METHODS[method], method))
+
+
+class RefuseRoutes:
+    """Answers before the engine is asked, as a worker's refusal would come too late.
+
+    vLLM pauses its scheduler before it tells a worker to sleep. And after one worker's error it
+    leaves the other workers' replies unread, to be taken for those of the next call.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        feature = REFUSED_ROUTES.get(path)
+        if feature is None or scope["type"] != "http" or self._is_served(path, scope):
+            return await self.app(scope, receive, send)
+        error = {"message": _message(feature, path), "type": "BadRequestError", "code": 400}
+        await JSONResponse({"error": error}, 400)(scope, receive, send)
+
+    @staticmethod
+    def _is_served(path: str, scope: Scope) -> bool:
+        if path == "/sleep":
+            return QueryParams(scope["query_string"]).get("level") == "0"
+        # The user's own extension of the worker may have the method.
+        extended = bool(scope["app"].state.args.worker_extension_cls)
+        return extended and REFUSED_ROUTES[path] == WEIGHTS
