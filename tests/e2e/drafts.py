@@ -1,11 +1,13 @@
 """Watch the drafts on the device, step by step, and compare them with a cache-free reference."""
 
+from functools import partial
 from itertools import count
 
 import torch
 from vllm.inputs import TokensPrompt
 
-from tests.e2e.engine import EXACT
+from tests.e2e.engine import EXACT, logits_along
+from tests.e2e.margins import HALF_MARGIN, gaps_to_best, least_over_routings
 
 _ids = count()
 
@@ -46,11 +48,31 @@ def watch_drafts(llm, prompts, params):
     return list(seen.values())
 
 
-def assert_drafts_match(histories, reference, k):
-    """`reference(text, k)` gives the drafts. Every accepted count from 0 to k must have come up."""
+def assert_best_drafts(histories, reference, k, exact=EXACT):
+    """`reference` is a head's `drafts`, bound to its target.
+
+    In half precision a near tie changes a draft, and then all that follow it. So each is judged on
+    the reference's logits given the drafts before it.
+    """
+
+    def gaps_of(text, drafts):
+        return gaps_to_best(logits_along(reference, text, drafts), drafts)
+
     states = [state for history in histories for state in history]
-    wrong = [(len(text), drafts) for text, drafts in states if drafts != reference(text, k)]
-    # In half precision a near tie changes a draft, and then all that follow it.
-    assert len(wrong) <= (0 if EXACT else 0.4 * len(states)), wrong
+    assert {len(drafts) for _, drafts in states} == {k}
+    for text, drafts in states:
+        if exact:
+            assert drafts == reference(text, k), f"after {len(text)} tokens"
+            continue
+        gaps = least_over_routings(partial(gaps_of, text, drafts))
+        assert gaps.max() < HALF_MARGIN, (
+            f"draft {int(gaps.argmax())} after {len(text)} tokens is "
+            f"{float(gaps.max()):.2f} below the best"
+        )
+
+
+def assert_drafts_match(histories, reference, k, exact=EXACT):
+    """And every accepted count from 0 to k must have come up."""
+    assert_best_drafts(histories, reference, k, exact)
     lengths = [torch.tensor([len(text) for text, _ in history]) for history in histories]
     assert {gain for each in lengths for gain in each.diff().tolist()} >= set(range(1, k + 2))

@@ -4,19 +4,20 @@ import os
 import random
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from vllm import LLM, SamplingParams
 from vllm.inputs import TokensPrompt
 
+from tests.e2e.margins import HALF_MARGIN, TIE, gaps_to_best, least_over_routings
+from tests.e2e.steps import assert_acceptance_is_due, record_steps
 from tests.models.targets import EOS
 from vllm_npu_spec.cli.shutdown import shut_down
 
 DEVICE = os.environ["TEST_DEVICE"]
 DTYPE = os.environ.get("TEST_DTYPE", "float32")
 EXACT = DTYPE == "float32"
-TIE = 1e-4
-HALF_MARGIN = 0.35  # in logits, whose standard deviation is about 3 in the tiny models
 BLOCK = 128 if "npu" in DEVICE else 32
 
 
@@ -29,6 +30,14 @@ def with_good_drafter(zoo, family, k):
     if family in ("deepseek", "glm4_moe"):
         return zoo.with_mtp(family, True)[0], {"method": "mtp", "num_speculative_tokens": k}
     return zoo.target(family), drafted_by(zoo.noisy(family), k)
+
+
+def good_drafter_logits(zoo, family):
+    """The reference of that drafter: (text, drafts) -> its logits before each draft."""
+    if family in ("deepseek", "glm4_moe"):
+        target, mtp = zoo.with_mtp(family, True)
+        return partial(logits_along, partial(mtp.drafts, target.module))
+    return partial(logits_of, zoo.noisy(family).module)
 
 
 @contextmanager
@@ -46,6 +55,9 @@ def engine(checkpoint, spec=None, batch_sizes=(2, 4), **options):
     )
     path = getattr(checkpoint, "path", checkpoint)
     llm = LLM(path, speculative_config=spec and dict(spec), **(defaults | options))
+    llm.checkpoint = checkpoint
+    if spec and hasattr(llm.llm_engine.engine_core, "engine_core"):  # which runs in this process
+        llm.steps = record_steps(llm)
     try:
         yield llm
     finally:
@@ -94,9 +106,24 @@ def logits_of(module, prompt, output):
     return module(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
 
 
+def logits_along(reference, text, drafts):
+    """A head's logits before each draft, given those before it. `reference` is its `drafts`."""
+    rows = []
+
+    def follow(logits):
+        rows.append(logits)
+        return drafts[len(rows) - 1]
+
+    reference(text, len(drafts), follow)
+    return torch.stack(rows)
+
+
 def assert_best(logits, tokens, exact=EXACT):
     """Each token is the reference's choice. Ties are excused, and counted in a warning."""
-    gaps = logits.amax(-1) - logits.gather(1, torch.tensor(tokens)[:, None])[:, 0]
+    assert_no_gaps(gaps_to_best(logits, tokens), exact)
+
+
+def assert_no_gaps(gaps, exact):
     margin = TIE if exact else HALF_MARGIN
     assert gaps.max() < margin, (
         f"token {int(gaps.argmax())} is {float(gaps.max()):.4f} below the best"
@@ -106,14 +133,25 @@ def assert_best(logits, tokens, exact=EXACT):
 
 
 def assert_greedy(checkpoint, prompts, outputs, exact=EXACT):
+    """So two texts that pass can part only where the reference has a near tie."""
+
+    def gaps_of(prompt, output):
+        return gaps_to_best(logits_of(checkpoint.module, prompt, output), output)
+
     for prompt, output in zip(prompts, outputs, strict=True):
-        assert_best(logits_of(checkpoint.module, prompt, output), output, exact)
+        measure = partial(gaps_of, prompt, output)
+        assert_no_gaps(measure() if exact else least_over_routings(measure), exact)
 
 
-def assert_all_accepted(llm):
+def assert_all_accepted(llm, exact=EXACT):
+    """For a target that drafts for itself."""
     verified, accepted = counters(llm)
     assert min(verified) > 0
-    if EXACT:
+    if exact:
         assert accepted == verified
-    else:  # Verifying and drafting round differently.
-        assert sum(accepted) > 0.8 * sum(verified)
+    else:  # Verifying and drafting round differently, which may cost a draft at a near tie.
+        rejections = [step for step in llm.steps if step.accepted < step.verified]
+        assert sum(step.verified - step.accepted for step in rejections) == (
+            sum(verified) - sum(accepted)
+        )
+        assert_acceptance_is_due(rejections, partial(logits_of, llm.checkpoint.module))

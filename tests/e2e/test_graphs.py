@@ -14,11 +14,13 @@ from tests.e2e.engine import (
     drafted_by,
     engine,
     generate,
+    good_drafter_logits,
     greedy,
     prompts_of,
     stats_of,
     worker_of,
 )
+from tests.e2e.steps import assert_acceptance_is_due
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.attention.metadata import Metadata
 
@@ -51,7 +53,7 @@ def test_a_batch_that_shrinks_and_regrows_accepts_as_in_eager_mode(zoo, plugin_l
     """Twenty requests on sparse graphs, with an eager drafter too."""
     target, prompts = zoo.target(), prompts_of(*range(1, 31))
     params = [greedy(2 + 7 * i % 19) for i in range(30)]
-    accepted = []
+    accepted, steps = [], []
     for eager_drafter, eager in ((False, True), (False, False), (True, False)):
         spec = drafted_by(zoo.noisy(), 3, enforce_eager=eager_drafter)
         with engine(target, spec, [3, 20], max_num_seqs=20, enforce_eager=eager) as llm:
@@ -60,14 +62,18 @@ def test_a_batch_that_shrinks_and_regrows_accepts_as_in_eager_mode(zoo, plugin_l
                 outputs += generate(llm, prompts[wave], params[wave])
             assert_greedy(target, prompts, outputs)
             accepted.append(counters(llm)[1])
+            steps += llm.steps
             stats = stats_of(llm)
         drafting_steps = stats["prefill_steps"] + (eager or eager_drafter) * stats["decode_steps"]
         assert calls["draft"] == 3 * drafting_steps
         assert ("forfeits the single replay" in plugin_log.text) == eager_drafter
         assert stats["replays"] == (0 if eager else stats["decode_steps"])
     assert min(accepted[0]) > 0
-    for graphed in accepted[1:]:
-        assert graphed == pytest.approx(accepted[0], rel=0 if EXACT else 0.3)
+    if EXACT:
+        assert accepted[0] == accepted[1] == accepted[2]
+    else:
+        assert sum(step.accepted for step in steps) == sum(map(sum, accepted))
+        assert_acceptance_is_due(steps, good_drafter_logits(zoo, "llama"))
 
 
 def test_padding_writes_to_no_block(zoo):
@@ -149,7 +155,7 @@ def test_target_and_draft_have_their_own_graph_params(zoo, monkeypatch, planted)
 
 @pytest.mark.parametrize("planted", [False, True])
 def test_half_precision_stays_within_its_margin(zoo, monkeypatch, planted):
-    """And the margin is tight enough to show a KV length that is one short."""
+    """And the margin is tight enough to show a KV length that is one short, or a flawed drafter."""
     derive = Metadata.derive
 
     def one_short(paging, table, layout, start, ends, num_paged, params):
@@ -165,13 +171,18 @@ def test_half_precision_stays_within_its_margin(zoo, monkeypatch, planted):
     target, prompts = zoo.target(), prompts_of(3, 8, 150)
     with engine(target, drafted_by(target, 3), batch_sizes=[4], dtype="bfloat16") as llm:
         outputs = generate(llm, prompts, greedy(30))
-        verified, accepted = counters(llm)
-    if planted:
-        with pytest.raises(AssertionError, match="below the best"):
-            assert_greedy(target, prompts, outputs, exact=False)
-    else:
+        if planted:
+            with pytest.raises(AssertionError, match="below the best"):
+                assert_greedy(target, prompts, outputs, exact=False)
+            return
         assert_greedy(target, prompts, outputs, exact=False)
-        assert sum(accepted) > 0.8 * sum(verified)
+        assert_all_accepted(llm, exact=False)
+
+        # A drafter that lost one norm's weights is still mostly right, and the text wholly.
+        worker_of(llm).runner.step.proposer.model.model.norm.weight.data.fill_(1)
+        assert_greedy(target, prompts, generate(llm, prompts, greedy(30)), exact=False)
+        with pytest.raises(AssertionError, match="rejected, against the reference drafter"):
+            assert_all_accepted(llm, exact=False)
 
 
 def test_the_profiler_switches_write_a_trace(zoo, tmp_path, monkeypatch):

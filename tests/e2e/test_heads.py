@@ -4,7 +4,12 @@ from functools import partial
 
 import pytest
 
-from tests.e2e.drafts import assert_drafts_match, forced_acceptance, watch_drafts
+from tests.e2e.drafts import (
+    assert_best_drafts,
+    assert_drafts_match,
+    forced_acceptance,
+    watch_drafts,
+)
 from tests.e2e.engine import (
     assert_greedy,
     drafted_by,
@@ -13,6 +18,7 @@ from tests.e2e.engine import (
     greedy,
     prompts_of,
     stats_of,
+    worker_of,
 )
 from tests.models import heads
 
@@ -36,6 +42,18 @@ def test_head_drafts(zoo, name):
     with engine(target, spec, batch_sizes=[4], max_num_batched_tokens=64) as llm:
         histories = watch_drafts(llm, PROMPTS, greedy(20))
     assert_drafts_match(histories, partial(head.module.drafts, target.module), 3)
+
+
+def test_the_half_precision_margin_shows_a_head_that_lost_its_bias(zoo):
+    target = zoo.target(num_hidden_layers=2)
+    head = heads.original_eagle(zoo, target)
+    reference, spec = partial(head.module.drafts, target.module), drafted_by(head, 3, "eagle")
+    with engine(target, spec, [4], dtype="bfloat16", enable_prefix_caching=False) as llm:
+        assert_best_drafts(watch_drafts(llm, PROMPTS, greedy(8)), reference, 3, exact=False)
+        worker_of(llm).runner.step.proposer.model.model.fc.bias.data.zero_()
+        histories = watch_drafts(llm, PROMPTS, greedy(12))
+    with pytest.raises(AssertionError, match="below the best"):
+        assert_best_drafts(histories, reference, 3, exact=False)
 
 
 @pytest.mark.parametrize(("family", "k"), [("deepseek", 3), ("glm4_moe", 2)])

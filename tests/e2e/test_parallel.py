@@ -21,10 +21,12 @@ from tests.e2e.engine import (
     drafted_by,
     engine,
     generate,
+    good_drafter_logits,
     greedy,
     prompts_of,
     with_good_drafter,
 )
+from tests.e2e.steps import assert_acceptance_is_due
 from tests.models import heads
 
 slow = pytest.mark.slow
@@ -41,7 +43,7 @@ def block_bytes(worker):
 
 
 def serve_mtp(zoo, family, **options):
-    """Return the drafts accepted by position, and one rank's cache bytes for each token."""
+    """Return the draft counters, the steps, and one rank's cache bytes for each token."""
     target, spec = with_good_drafter(zoo, family, 3)
     with engine(target, spec, **OPTIONS, **options) as llm:
         for _ in ("cold", "warm"):
@@ -49,7 +51,7 @@ def serve_mtp(zoo, family, **options):
         for stats in llm.collective_rpc("graph_stats"):
             assert options.get("enforce_eager") or stats["replays"] == stats["decode_steps"] > 0
         block_tokens = llm.llm_engine.engine_core.engine_core.scheduler.block_size
-        return counters(llm), llm.collective_rpc(block_bytes)[0] / block_tokens
+        return counters(llm), llm.steps, llm.collective_rpc(block_bytes)[0] / block_tokens
 
 
 @pytest.mark.parametrize(
@@ -62,10 +64,14 @@ def serve_mtp(zoo, family, **options):
     ],
 )
 def test_a_trained_mtp_module_is_accepted_as_on_one_eager_rank(zoo, family, options):
-    (verified, accepted), one_rank = serve_mtp(zoo, family, enforce_eager=True)
+    (verified, accepted), _, one_rank = serve_mtp(zoo, family, enforce_eager=True)
     assert 0.3 * verified[0] < accepted[0] < verified[0] and accepted[2] > 0
-    (_, also_accepted), this_rank = serve_mtp(zoo, family, **options)
-    assert also_accepted == pytest.approx(accepted, rel=0 if EXACT else 0.3)
+    (_, also_accepted), steps, this_rank = serve_mtp(zoo, family, **options)
+    if EXACT:
+        assert also_accepted == accepted
+    else:
+        assert sum(step.accepted for step in steps) == sum(also_accepted) > 0
+        assert_acceptance_is_due(steps, good_drafter_logits(zoo, family))
     if family == "deepseek":  # Tensor parallelism alone repeats the latent cache on every rank.
         assert this_rank == one_rank / options.get("decode_context_parallel_size", 1)
 

@@ -1,9 +1,11 @@
 """Length limits, prefills shaped like decodes, prefix hits, preemption and overlap."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from tests.e2e.drafts import submit, watch_drafts
+from tests.e2e.drafts import assert_best_drafts, submit, watch_drafts
 from tests.e2e.engine import (
     BLOCK,
     DEVICE,
@@ -72,20 +74,20 @@ class TestWithAPerfectDraft:
 def test_warm_drafts_equal_cold_drafts(zoo):
     """A head's cache depends on the token after a block too."""
     target = zoo.target()
-    (text,), spec = (
-        prompts_of(2 * BLOCK + 1),
-        drafted_by(heads.original_eagle(zoo, target), 3, "eagle"),
-    )
+    head, (text,) = heads.original_eagle(zoo, target), prompts_of(2 * BLOCK + 1)
     prompts = [text[: blocks * BLOCK + extra] for blocks in (1, 2) for extra in (-1, 0, 1)]
     prompts += [[*text[:BLOCK], (text[BLOCK] + 1) % 256, 7, 8]]
-    with engine(target, spec, batch_sizes=[1]) as llm:
+    with engine(target, drafted_by(head, 3, "eagle"), batch_sizes=[1]) as llm:
         for prompt in prompts:
             llm.reset_prefix_cache()
             cold = watch_drafts(llm, [prompt], greedy(4))
             llm.reset_prefix_cache()
             generate(llm, [text], greedy(1))
             warm = watch_drafts(llm, [prompt], greedy(4))
-            assert warm == cold or not EXACT
+            if EXACT:
+                assert warm == cold
+            else:  # A prefix hit changes the shapes of the prefill, and so its rounding.
+                assert_best_drafts(cold + warm, partial(head.module.drafts, target.module), 3)
             assert_greedy(target, [prompt], [warm[0][-1][0][len(prompt) :]])
         assert run(llm, [text], greedy(1))[0].num_cached_tokens == 2 * BLOCK
 
