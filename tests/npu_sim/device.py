@@ -19,14 +19,6 @@ _GRAPHS = (
     *("graph_task_group_begin", "graph_task_group_end"),
     *("graph_task_update_begin", "graph_task_update_end"),
 )
-_MEMORY = {
-    "memory_allocated": MEMORY.allocated,
-    "memory_reserved": MEMORY.allocated,
-    "max_memory_allocated": MEMORY.peak,
-    "max_memory_reserved": MEMORY.peak,
-    "reset_peak_memory_stats": MEMORY.reset_peak,
-    "memory_stats": MEMORY.stats,
-}
 
 
 def device_count() -> int:
@@ -65,12 +57,29 @@ def _once_set(function, before):
     return lambda *args, **kwargs: before if STATE.device is None else function()
 
 
+def memory_functions(memory) -> tuple[dict, dict]:
+    """What `torch.npu` and `torch.accelerator` answer from a model of the memory."""
+    sizes = {
+        "memory_allocated": memory.allocated,
+        "memory_reserved": memory.reserved,
+        "max_memory_allocated": memory.peak,
+        "max_memory_reserved": memory.peak,
+        "reset_peak_memory_stats": memory.reset_peak,
+    }
+    npu = {**sizes, "memory_stats": memory.stats, "mem_get_info": memory.free_and_total}
+    return npu, {
+        **{name: _once_set(function, 0) for name, function in sizes.items()},
+        "memory_stats": _once_set(memory.stats, {}),
+        "get_memory_info": _once_set(memory.free_and_total, (memory.total(), memory.total())),
+    }
+
+
 def patch_torch() -> None:
+    npu_memory, accelerator_memory = memory_functions(MEMORY)
     npu = {
         **{name: getattr(streams, name) for name in _STREAMS},
         **{name: getattr(graphs, name) for name in _GRAPHS},
-        **_MEMORY,
-        "mem_get_info": MEMORY.free_and_total,
+        **npu_memory,
         "device_count": device_count,
         "set_device": set_device,
         "current_device": STATE.require_device,
@@ -84,9 +93,7 @@ def patch_torch() -> None:
         "config": SimpleNamespace(allow_internal_format=False),
     }
     accelerator = {
-        **{name: _once_set(function, 0) for name, function in _MEMORY.items()},
-        "memory_stats": _once_set(MEMORY.stats, {}),
-        "get_memory_info": _once_set(MEMORY.free_and_total, (MEMORY.total(), MEMORY.total())),
+        **accelerator_memory,
         "synchronize": _once_set(streams.synchronize, None),
         "current_device_index": lambda: STATE.device or 0,
         "current_stream": streams.current_stream,

@@ -9,6 +9,14 @@ class LimitError(SimError):
     """An operator got arguments outside its documented limits, or outside what the rig models."""
 
 
+class HostTensorError(SimError):
+    """A device operator got a tensor that lives on the host. Only a dry run can tell."""
+
+
+class OutOfMemoryError(SimError):
+    """An allocation does not fit on the card. Only a dry run can tell."""
+
+
 class CaptureError(SimError):
     """Something that a graph cannot hold happened during capture."""
 

@@ -1,8 +1,9 @@
-"""Import hooks: load the wheel on demand, and point the Ascend device at CPU tensors."""
+"""Import hooks: load the wheel on demand, and point the Ascend device at CPU or meta tensors."""
 
 import contextlib
 import ctypes
 import dataclasses
+import os
 import sys
 import warnings
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -32,11 +33,12 @@ class _WheelLoader(SourceFileLoader):
 class _BindingLoader(SourceFileLoader):
     def exec_module(self, module):
         super().exec_module(module)
+        dry = os.environ.get("NPU_SIM_DRY") == "1"
         module.BINDING = dataclasses.replace(
             module.BINDING,
-            device_type="cpu",
+            device_type="meta" if dry else "cpu",
             dispatch_key="CPU",
-            dist_backend="gloo",
+            dist_backend="fake" if dry else "gloo",
             check_torch_build=lambda: None,
         )
 

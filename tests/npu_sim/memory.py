@@ -44,6 +44,9 @@ class Memory:
         self._peak = max(self._peak, now + STATE.largest_result)
         return now
 
+    def reserved(self, device=None) -> int:
+        return self.allocated()
+
     def peak(self, device=None) -> int:
         self.allocated()
         return self._peak
@@ -53,7 +56,7 @@ class Memory:
         self._peak = STATE.largest_result = 0
 
     def free_and_total(self, device=None) -> tuple[int, int]:
-        return max(self.total() - self.allocated(), 0), self.total()
+        return max(self.total() - self.reserved(), 0), self.total()
 
     def stats(self, device=None) -> dict[str, int]:
         values = {"current": self.allocated(), "peak": self._peak}

@@ -77,6 +77,8 @@ class Attention:
         tensors = {name: t for name in names if (t := getattr(self, name)) is not None}
         require_floats(*tensors.values())
         require_contiguous(**tensors, block_table=self.block_table, atten_mask=self.atten_mask)
+        exempt = not self.query.is_meta  # A dry run compares no values.
+        require(exempt or self.query.itemsize == 2, "takes float16 or bfloat16, not float32")
         heads = self.num_query_heads
         fits = self.query.dim() == 3 and self.query.shape[1] == heads
         require(fits, f"query must be [T, {heads}, D], not {list(self.query.shape)}")
@@ -137,6 +139,8 @@ class Attention:
         require(
             mask.dtype in (torch.int8, torch.uint8, torch.bool), "the mask must be int8 or bool"
         )
+        if mask.is_meta:
+            return
         # All of a mask is read once, and only its corner after that.
         storage = mask.untyped_storage()
         size = 32 if storage._cdata in _sound_masks else _MASK
@@ -190,6 +194,9 @@ class Attention:
 
     def compute(self) -> tuple[Tensor, Tensor]:
         """A row whose keys are all hidden is NaN. So is one with a NaN in a hidden value."""
+        if self.query.is_meta:
+            lse = self.query.new_empty(self.query.shape[:2], dtype=torch.float32)
+            return self._results(self.query.new_empty(*lse.shape, self.values.shape[-1]), lse)
         query = torch.cat([self.query, self.query_rope], -1) if self.rope else self.query
         query = (query.float() * self.softmax_scale).unflatten(1, (self.kv_heads, -1))
         out = query.new_zeros(*query.shape[:3], self.values.shape[-1])
@@ -210,10 +217,13 @@ class Attention:
                 out[rows] = mixed.unflatten(1, q.shape[1:3]).transpose(0, 1)
                 if self.return_softmax_lse:
                     lse[rows] = scores.logsumexp(-1).transpose(0, 1)
-        out = out.flatten(1, 2).to(self.query.dtype)
+        return self._results(out.flatten(1, 2).to(self.query.dtype), lse.flatten(1))
+
+    def _results(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        """From [T, N, D] and [T, N]."""
         if self.input_layout == "TND_NTD":
             out = out.transpose(0, 1).contiguous()
-        return out, lse.flatten(1)[..., None] if self.return_softmax_lse else lse.new_zeros(1)
+        return out, lse[..., None] if self.return_softmax_lse else lse.new_zeros(1)
 
 
 @kernel(_NAME, parameters_of=Attention)

@@ -24,7 +24,7 @@ def scatter_kv(key, value, key_cache, value_cache, slot_mapping, cache_mode):
         require(fits, f"a cache must be [blocks, block_size, Nkv, D], not {list(cache.shape)}")
     require(slot_mapping.dtype in _INDICES, "slots must be int32 or int64")
     require(slot_mapping.shape == key.shape[:1], "needs one slot for each token")
-    if STATE.capture:
+    if STATE.capture or key.is_meta:
         return
     slots = [slot for slot in slot_mapping.tolist() if slot >= 0]
     require(len(set(slots)) == len(slots), "slots must be unique")
@@ -77,6 +77,11 @@ def mrope(positions, query, key, cos_sin_cache, head_size, mrope_section, rotary
     limit, rot = cos_sin_cache.shape
     require(head_size % 32 == rot % 32 == 0, "head size and rot must be multiples of 32")
     require(0 < rot <= head_size, "rot must not exceed the head size")
+    for x in (query, key):
+        fits = x.dim() == 2 and len(x) == len(positions) and x.shape[1] % head_size == 0
+        require(fits, f"query and key must be [T, N * D], not {list(x.shape)}")
+    if query.is_meta:
+        return None
     inside = all(0 <= position < limit for position in positions.tolist())
     require(inside, f"a position is outside the cache's {limit} rows")
     cos, sin = cos_sin_cache[positions].float().unsqueeze(1).chunk(2, -1)
@@ -86,8 +91,6 @@ def mrope(positions, query, key, cos_sin_cache, head_size, mrope_section, rotary
         first, second = slice(0, rot, 2), slice(1, rot, 2)
 
     def rotate(x):
-        fits = x.dim() == 2 and len(x) == len(positions) and x.shape[1] % head_size == 0
-        require(fits, f"query and key must be [T, N * D], not {list(x.shape)}")
         heads = x.unflatten(1, (-1, head_size))
         a, b = heads[..., first], heads[..., second]
         out = heads.clone(memory_format=torch.contiguous_format)

@@ -88,11 +88,13 @@ def init_routing(
     require(active_num in (-1, 0) or active_num >= len(ids), "npu-sim drops no rows by active_num")
     require(expert_tokens_num_type in (0, 1), "npu-sim models only counts and their running sum")
     require(quant_mode == -1 or (quant_mode == 1 and scale is None), "quant_mode is not modelled")
-    require(bool((ids < expert_num).all()), "an expert id is not below expert_num")
     if quant_mode == 1:
         x, scale = dynamic_quant(x, None)
     fits = scale is None or (scale.dtype == torch.float32 and scale.shape == x.shape[:1])
     require(fits, "scale must be float32 [T]")
+    if x.is_meta:
+        return None
+    require(bool((ids < expert_num).all()), "an expert id is not below expert_num")
 
     order = ids.argsort(stable=True)
     order = order[(ids[order] >= low) & (ids[order] < high)]
@@ -123,6 +125,8 @@ def _group_bounds(group_list, group_list_type, groups, rows):
     )
     require(fits, "group_list must be an int64 tensor [E]")
     require(group_list_type in (0, 1), "npu-sim models only group_list_type 0 and 1")
+    if group_list.is_meta:
+        return []
     ends = accumulate(group_list.tolist()) if group_list_type else group_list.tolist()
     bounds = list(pairwise([0, *ends]))
     # The documentation wants the groups to cover x. Expert parallelism leaves a tail.
@@ -164,6 +168,8 @@ def grouped_matmul(
         require_floats(x, weight)
         require(dtype == x.dtype, "output_dtype must be x's dtype")
         require(scale is None and per_token is None, "scales need int8 inputs")
+    if x.is_meta:
+        return None
 
     y = torch.full((len(x), weight.shape[2]), torch.nan, dtype=torch.float32)
     for expert, (start, end) in enumerate(bounds):
@@ -189,6 +195,8 @@ def token_unpermute(permuted_tokens, sorted_indices, probs):
     require_floats(probs)
     require(probs.dim() == 2 and probs.numel() == rows, "probs must be [T, k]")
     require(probs.shape[1] <= 512, "k must not exceed 512")
+    if permuted_tokens.is_meta:
+        return None
     require(all(0 <= row < rows for row in sorted_indices.tolist()), "an index is out of range")
     # The documentation forbids any repeat. vllm-ascend repeats one, with weight zero, for the
     # experts of other ranks.

@@ -18,6 +18,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 _LIBRARY = torch.library.Library("npu", "IMPL")
 _names: set[str] = set()
+_models: dict[object, Callable[[dict], object]] = {}
 
 
 @functools.cache
@@ -41,6 +42,12 @@ def require_contiguous(**tensors: torch.Tensor | None) -> None:
         require(tensor is None or tensor.is_contiguous(), f"{name} must be contiguous")
 
 
+def check_limits(op, args, kwargs):
+    """Runs the kernel on meta tensors. One that needs values returns None after its limits."""
+    require(op in _models, f"npu-sim has no model of {op}")
+    return _models[op](by_name(op, args, kwargs))
+
+
 def kernel(name: str, parameters_of: Callable | None = None) -> Callable:
     """The function gets the arguments that it names. Any other must have its default value."""
     base, _, overload = name.partition(".")
@@ -55,29 +62,33 @@ def kernel(name: str, parameters_of: Callable | None = None) -> Callable:
             for parameter in inspect.signature(source).parameters
         }
 
-        def call(*args, **kwargs):
-            STATE.require_device()
-            passed = by_name(op, args, kwargs)
+        def model(passed: dict):
             for key in passed.keys() - modelled:
                 same = not torch.is_tensor(passed[key]) and passed[key] == defaults[key]
                 require(same, f"{name}: npu-sim does not model {key}")
             arguments = defaults | passed
-            if STATE.update:
-                STATE.update.take(op, arguments)
-                return tuple(arguments["out"])
-            if STATE.pending and not STATE.replaying:
-                STATE.pending.overtaken(f"{name} is called")
             try:
                 with torch.no_grad():
-                    result = function(**{key: arguments[key] for key in modelled})
+                    return function(**{key: arguments[key] for key in modelled})
             except LimitError as error:
                 raise LimitError(f"{name}: {error}") from None
+
+        def call(*args, **kwargs):
+            STATE.require_device()
+            passed = by_name(op, args, kwargs)
+            if STATE.update:
+                STATE.update.take(op, defaults | passed)
+                return tuple(passed["out"])
+            if STATE.pending and not STATE.replaying:
+                STATE.pending.overtaken(f"{name} is called")
+            result = model(passed)
             if STATE.capture is None:
                 _account(base, result)
                 _plant_fault(base, lambda: next(tensors_in([result, written_by(op, (), passed)])))
             return result
 
         _LIBRARY.impl(name, call, "CPU")
+        _models[op] = model
         return function
 
     return register

@@ -1,0 +1,96 @@
+"""Stand-ins for the model folders: cut in depth, and with a W8A8 description if one is lacking."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tests.npu_sim.dry.options import UsageError
+
+_DESCRIPTION = "quant_model_description.json"
+_AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
+_STATIC = ("weight", "deq_scale", "quant_bias", "input_scale", "input_offset")
+_DYNAMIC = ("weight", "weight_scale", "weight_offset")
+_MLP = ("gate_proj", "up_proj", "down_proj")
+DERIVED = (
+    "The folder has no quant_model_description.json, so ModelSlim's usual W8A8 mix is assumed: "
+    "static scales in attention, dynamic ones in MLPs and experts, and floats for kv_b_proj, "
+    "routers, embeddings and heads."
+)
+
+
+def _read_config(folder: str) -> dict:
+    try:
+        return json.loads(Path(folder, "config.json").read_text())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{folder} must be a local folder with a config.json ({error}).") from None
+
+
+def _mirror(source: str, target: Path, files: dict[str, dict]) -> str:
+    target.mkdir()
+    for name, content in files.items():
+        (target / name).write_text(json.dumps(content))
+    for file in Path(source).resolve().iterdir():
+        if file.name not in files:
+            (target / file.name).symlink_to(file)
+    return str(target)
+
+
+def prepare_target(source: str, target: Path, layers: int | None, modelslim: bool):
+    """Returns the folder to serve, and notes for the report."""
+    config, notes = _read_config(source), []
+    files, depth = {"config.json": config}, config.get("num_hidden_layers", 0)
+    found = sorted(Path(source).glob("quant_model_description*.json"))
+    if layers and layers < depth:
+        notes.append(f"The target is cut to the first {layers} of its {depth} layers.")
+        config["num_hidden_layers"] = layers
+        if config.get("layer_types"):
+            del config["layer_types"][layers:]
+        for file in found:
+            files[file.name] = _cut(json.loads(file.read_text()), layers, depth)
+    if modelslim and not found:
+        notes.append(DERIVED)
+        files[_DESCRIPTION] = {
+            f"{module}.{tensor}": kind
+            for module, kind in _usual_mix(config)
+            for tensor in (_STATIC if kind == "W8A8" else _DYNAMIC)
+        }
+    return _mirror(source, target, files), notes
+
+
+def prepare_drafter(source: str, target: Path, layers: int | None) -> str:
+    """An Eagle3 head of a cut target reads the first layers, since its own may be gone."""
+    config = _read_config(source)
+    nested = config.get("eagle_config") or {}
+    if layers and re.search("eagle3|draft_vocab_size", json.dumps(config), re.IGNORECASE):
+        count = len(config.get(_AUX_LAYERS) or nested.pop(_AUX_LAYERS, None) or range(3))
+        if layers < count:
+            raise UsageError(f"The head reads {count} layers. Raise --layers to at least {count}.")
+        config[_AUX_LAYERS] = list(range(count))
+    return _mirror(source, target, {"config.json": config})
+
+
+def _cut(description: dict, layers: int, depth: int) -> dict:
+    """An MTP module is numbered after the last layer, so it moves up."""
+    kept = {}
+    for name, kind in description.items():
+        match = re.match(r"model\.layers\.(\d+)(\..*)", name)
+        if not match or int(match[1]) < layers:
+            kept[name] = kind
+        elif int(match[1]) >= depth:
+            kept[f"model.layers.{int(match[1]) - depth + layers}{match[2]}"] = kind
+    return kept
+
+
+def _usual_mix(config: dict) -> Iterator[tuple[str, str]]:
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    if config.get("kv_lora_rank"):
+        queries = ["q_a_proj", "q_b_proj"] if config.get("q_lora_rank") else ["q_proj"]
+        attention = [*queries, "kv_a_proj_with_mqa", "o_proj"]
+    experts = config.get("n_routed_experts") or config.get("num_experts") or 0
+    for layer in range(config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)):
+        prefix = f"model.layers.{layer}"
+        yield from ((f"{prefix}.self_attn.{name}", "W8A8") for name in attention)
+        # Names that a layer does not have are never looked up, so each gets both kinds of MLP.
+        mlps = ["mlp", "mlp.shared_experts", *(f"mlp.experts.{i}" for i in range(experts))]
+        yield from ((f"{prefix}.{mlp}.{name}", "W8A8_DYNAMIC") for mlp in mlps for name in _MLP)

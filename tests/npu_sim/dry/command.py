@@ -1,0 +1,23 @@
+"""Runs the dry run for the command line, and prints its report or its failure."""
+
+import json
+import sys
+import traceback
+
+from tests.npu_sim.dry.engine import dry_run
+from tests.npu_sim.dry.options import UsageError
+from tests.npu_sim.dry.text import as_text
+
+
+def main(options) -> int:
+    try:
+        report = dry_run(options)
+    except Exception as error:
+        if not isinstance(error, UsageError):
+            traceback.print_exc()
+        print(f"The dry run failed: {error}", file=sys.stderr)
+        return 1
+    print(as_text(report))
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=1) + "\n")
+    return 0
