@@ -1,8 +1,11 @@
 """Graphs and the largest step are budgeted before the cache, and a shortage names its flag."""
 
 import pytest
+from vllm import EngineArgs
+from vllm.usage.usage_lib import UsageContext
 
 from tests.e2e.engine import (
+    BLOCK,
     DEVICE,
     assert_all_accepted,
     assert_greedy,
@@ -13,6 +16,7 @@ from tests.e2e.engine import (
     run,
     stats_of,
 )
+from vllm_npu_spec.attention import forward, mla
 from vllm_npu_spec.devices import get_device
 
 
@@ -31,6 +35,49 @@ def test_too_little_memory_names_the_flags(zoo, monkeypatch):
     message = "No memory is left.* MiB short.*--gpu-memory-utilization"
     with pytest.raises(ValueError, match=message), engine(zoo.target(), kv_cache_memory_bytes=None):
         pass
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="its cache has a fixed size")
+def test_a_card_with_less_free_than_the_share_says_so(zoo, monkeypatch):
+    device = get_device()
+    device.open(0)
+    monkeypatch.setattr(device, "_free_at_start", int(0.555 * device.api.mem_get_info()[1]))
+    message = "free at start-up, less than the share of 0.92.*--gpu-memory-utilization 0.55"
+    with pytest.raises(ValueError, match=message), engine(zoo.target(), kv_cache_memory_bytes=None):
+        pass
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="its cache has a fixed size")
+def test_the_profile_includes_a_late_chunk_of_a_long_mla_prompt(zoo, monkeypatch):
+    monkeypatch.setattr(forward, "HISTORY_CHUNK", BLOCK)
+    monkeypatch.setattr(mla, "HISTORY_CHUNK", BLOCK)
+    device, calls = get_device(), []
+    device.open(0)
+    attend = device.kernels.full_attention
+
+    def spy(query, key, *rest):
+        calls.append((len(query), len(key)))
+        return attend(query, key, *rest)
+
+    monkeypatch.setattr(device.kernels, "full_attention", spy)
+    options = dict(kv_cache_memory_bytes=None, max_num_batched_tokens=100, enforce_eager=True)
+    with engine(zoo.target("deepseek"), gpu_memory_utilization=0.1, **options) as llm:
+        profiled = max(calls)
+        calls.clear()
+        run(llm, prompts_of(310), greedy(1))
+    assert profiled == max(calls) == (100, BLOCK)
+
+
+@pytest.mark.skipif(DEVICE != "npu-sim", reason="the rig's card can be of any size")
+@pytest.mark.parametrize(("gib", "most"), [(64, 256), (96, 1024)])
+def test_vllm_picks_its_batch_limit_by_the_cards_memory(zoo, monkeypatch, gib, most):
+    from tests.npu_sim.state import STATE
+
+    monkeypatch.setenv("NPU_SIM_MEMORY_MB", str(gib << 10))
+    monkeypatch.setattr(STATE, "device", None)  # as in the front end
+    config = EngineArgs(zoo.target().path).create_engine_config(UsageContext.LLM_CLASS)
+    assert config.scheduler_config.max_num_seqs == most
+    assert STATE.device is None
 
 
 @pytest.mark.slow

@@ -1,16 +1,23 @@
 """Random arrivals, aborts, lengths, options, K and cache pressure, against transformers."""
 
+import copy
 import random
+import re
 
 import pytest
 from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
 from vllm.inputs import TokensPrompt
+from vllm.v1.serial_utils import MsgpackEncoder
 
-from tests.e2e.engine import BLOCK, counters, engine, with_good_drafter, worker_of
-from tests.e2e.oracle import assert_sampled
-from tests.e2e.workload import assert_right_length, random_options, random_prompt
+from tests.e2e.engine import BLOCK, counters, drafted_by, engine, with_good_drafter, worker_of
+from tests.e2e.oracle import TOKENIZER, assert_sampled
+from tests.e2e.workload import EXTREMES, assert_right_length, random_options, random_prompt
+from tests.models.targets import VOCAB
+from vllm_npu_spec.config.requests import ENGINE_FIELDS, SAMPLER_FIELDS
 
 MAX_LEN = BLOCK + 24
+PROMPT = TokensPrompt(prompt_token_ids=[1, 2, 3])
 SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 9))]
 
 
@@ -66,3 +73,53 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
         assert not worker_of(llm).runner.requests
         assert counters(llm)[1][0] > 0
         assert preemptions(llm) > 0
+
+
+def test_every_field_that_is_not_a_switch_has_extreme_values():
+    fields, defaults = SAMPLER_FIELDS | ENGINE_FIELDS, SamplingParams()
+    switches = {name for name in fields if isinstance(getattr(defaults, name), bool)}
+    assert fields - switches - {"output_kind", "output_text_buffer_length"} == set(EXTREMES)
+
+
+def assert_allowed(sample, params):
+    tokens, grammar = list(sample.token_ids), params.structured_outputs
+    if sample.finish_reason == "error":  # The other options have left a grammar no token.
+        assert grammar and (params.allowed_token_ids or params.bad_words)
+        tokens.pop()
+    assert set(tokens) <= set(params.allowed_token_ids or range(VOCAB))
+    text = TOKENIZER.decode(tokens, skip_special_tokens=False)
+    assert not [word for word in params.bad_words if word in text]
+    if grammar and sample.finish_reason == "stop" and sample.stop_reason is None:
+        assert re.fullmatch(grammar.regex, text.removesuffix("<end>"))
+
+
+def test_extreme_values_get_a_refusal_or_allowed_tokens_and_harm_nobody(zoo):
+    """Each value alone, then with a short list of allowed tokens, then beside two others."""
+    rng, target = random.Random(0), zoo.with_larger_tokenizer(zoo.target())
+    pairs = [(name, value) for name, values in EXTREMES.items() for value in values]
+    cases = [
+        dict([*first, pair]) for pair in pairs for first in ([], [("allowed_token_ids", [9, 64])])
+    ]
+    cases += [dict(rng.sample(pairs, 3)) for _ in range(300)]
+    options, live, served = dict(max_num_seqs=32, max_model_len=12), {}, 0
+    with engine(target, drafted_by(zoo.noisy(), 2), [32], **options) as llm:
+        for number, case in enumerate(cases):
+            if number % 20 == 0:
+                params = SamplingParams(**random_options(rng) | {"max_tokens": 8, "min_tokens": 0})
+                live[f"plain-{number}"] = params
+                llm.llm_engine.add_request(f"plain-{number}", PROMPT, params.clone())
+            try:
+                params = SamplingParams(**{"max_tokens": 5} | copy.deepcopy(case))
+                llm.llm_engine.add_request(str(number), PROMPT, params.clone())
+            except VLLMValidationError:  # which a server answers with 400
+                continue
+            MsgpackEncoder().encode(params)  # as a server sends it to the engine
+            live[str(number)] = params
+        while llm.llm_engine.has_unfinished_requests():
+            for result in (each for each in llm.llm_engine.step() if each.finished):
+                params, served = live.pop(result.request_id), served + 1
+                for sample in result.outputs:
+                    assert_allowed(sample, params)
+                if result.request_id.startswith("plain"):
+                    assert_sampled(target, [1, 2, 3], list(result.outputs[0].token_ids), params)
+    assert not live and 200 < served < len(cases) - 200

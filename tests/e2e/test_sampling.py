@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from contextlib import suppress
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
-from tests.e2e.drafts import submit
 from tests.e2e.engine import (
     EXACT,
     assert_greedy,
@@ -119,28 +117,6 @@ class TestWithANoisyDraft:
         best = llm.beam_search([{"prompt_token_ids": prompt}], params)[0].sequences[0]
         assert best.cum_logprob == pytest.approx(beams[0][0], abs=4 * CLOSE["atol"])
         assert not EXACT or best.tokens[len(prompt) :] == beams[0][1]
-
-    @pytest.mark.parametrize(
-        ("prompt", "options"),
-        [
-            ([1, 10**6], {}),
-            ([-1, 1], {}),
-            ([1], dict(temperature=1e-30)),
-            ([1], dict(temperature=1.0, seed=2**64 - 1, top_k=2**40, top_p=1e-30, min_p=1.0)),
-            ([1], dict(repetition_penalty=1e-300, logit_bias={3: float("nan")})),
-            ([1], dict(min_tokens=2**63, max_tokens=2**63)),
-            ([1], dict(allowed_token_ids=LETTERS[:1], bad_words=["a"], logprobs=2)),
-        ],
-    )
-    def test_extreme_values_harm_no_other_request(self, zoo, llm, prompt, options):
-        submit(llm, [5, 6], greedy(6))
-        with suppress(ValueError, VLLMValidationError):
-            submit(llm, prompt, SamplingParams(**{"max_tokens": 5} | options))
-        finished = []
-        while llm.llm_engine.has_unfinished_requests():
-            finished += [result for result in llm.llm_engine.step() if result.finished]
-        (other,) = (result for result in finished if result.prompt_token_ids == [5, 6])
-        assert_greedy(zoo.target(), [[5, 6]], [list(other.outputs[0].token_ids)])
 
     def test_a_refused_request_harms_no_other(self, zoo, llm):
         prompts = prompts_of(4)

@@ -2,8 +2,30 @@
 
 import string
 
+from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsParams
+
 from tests.e2e.engine import EXACT
-from tests.models.targets import EOS
+from tests.models.targets import EOS, EXTRA_TOKEN, VOCAB
+
+INF, NAN = float("inf"), float("nan")
+INTEGERS = [-(10**30), -2, -1, 0, 1, VOCAB, 2**31, 2**63, 2**64 - 1, 10**30]
+FLOATS = [-INF, -2.0, 0.0, 5e-324, 1e-46, 1e-20, 1 - 1e-16, 1.0, 2.0, 1e20, 1e39, INF, NAN]
+TOKEN_LISTS = [[], [0], [EOS], [9, 10], [9] * 100, [VOCAB - 1], [VOCAB], [-1], [10**30]]
+# Of every field that is not a switch. Token 64 is "a".
+EXTREMES = {
+    **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), FLOATS),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), FLOATS),
+    **dict.fromkeys(("top_k", "seed", "min_tokens", "max_tokens", "stream_interval"), INTEGERS),
+    **dict.fromkeys(("logprobs", "prompt_logprobs", "prompt_logprob_start"), INTEGERS),
+    **dict.fromkeys(("logprob_token_ids", "stop_token_ids"), TOKEN_LISTS),
+    "n": [-1, 0, 2, 10**30],
+    "allowed_token_ids": [*TOKEN_LISTS, [64], [64, 65], [64, EOS]],
+    "logit_bias": [{7: x, 9: -x} for x in FLOATS] + [{token: 1.0} for token in INTEGERS],
+    "bad_words": [["a"], ["aa", "ab"], [EXTRA_TOKEN], ["a" + EXTRA_TOKEN], ["a" * 10**4], [" "]],
+    "stop": [[""], ["a" * 10**4], [EXTRA_TOKEN], ["\0"]],
+    "repetition_detection": [RepetitionDetectionParams(n, 1, n + 1) for n in (1, 2**62, 10**30)],
+    "structured_outputs": [StructuredOutputsParams(regex=r) for r in ("[!-#]{4}", "a{3}", "(")],
+}
 
 
 def random_prompt(rng, longest):

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB = 259  # No multiple of 32 or 64, so that every padded vocabulary shows.
 EOS = 256
+EXTRA_TOKEN = "<extra>"  # for a tokenizer that is larger than its model
 MAX_POSITIONS = 1024
 COMMON = dict(
     vocab_size=VOCAB,

@@ -6,7 +6,7 @@ from itertools import count
 
 import torch
 
-from tests.models.targets import make_target, make_tokenizer
+from tests.models.targets import EXTRA_TOKEN, make_target, make_tokenizer
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class Zoo:
         module.save_pretrained(folder)
         make_tokenizer().save_pretrained(folder)
         return Checkpoint(str(folder), module)
+
+    def with_larger_tokenizer(self, checkpoint):
+        saved, tokenizer = self.save(checkpoint.module), make_tokenizer()
+        tokenizer.add_tokens([EXTRA_TOKEN])
+        tokenizer.save_pretrained(saved.path)
+        return saved
 
     def _target(self, family="llama", **changes):
         return self.save(make_target(family, **changes))
