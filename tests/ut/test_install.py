@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -60,6 +61,11 @@ def without_cann(folder):
     return NPU | {"PYTHONPATH": f"{folder}{os.pathsep}{install()[0]}", AUTOLOAD: "0"}
 
 
+def cann(folder, version):
+    (folder / "ascend_toolkit_install.info").write_text(f"version={version}\n")
+    return {"ASCEND_HOME_PATH": str(folder)}
+
+
 def beside_cuda_torch(folder):
     wheel, libraries = install()
     paths = [str(libraries), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
@@ -75,6 +81,11 @@ def beside_vllm_ascend(folder):
 FAULTS = {
     "no torch-npu": (lambda _: NPU, "torch-npu, which is not installed", "[npu] extra"),
     "no CANN": (without_cann, "cannot load CANN", "set_env.sh"),
+    "old CANN": (
+        lambda folder: without_cann(folder) | cann(folder, "8.5.0"),
+        "CANN 8.5.0",
+        "Install CANN 9.2",
+    ),
     "CUDA torch": (
         lambda folder: beside_cuda_torch(folder) | {AUTOLOAD: "0"},
         "is a CUDA build",
@@ -162,7 +173,46 @@ def test_the_cpu_device_refuses_a_torch_that_knows_no_accelerator(monkeypatch):
         CpuDevice().load()
 
 
-def test_another_torch_npu_is_refused(monkeypatch):
+@pytest.fixture
+def sound_wheel(monkeypatch):
+    """A torch-npu that loads. What `stack.load` exports ends with the test."""
+    monkeypatch.setattr(stack.metadata, "version", lambda name: stack.TORCH_NPU_VERSION)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(stack, "import_module", Mock())
+    with patch.dict(os.environ):
+        yield
+
+
+@pytest.mark.parametrize("version", ["8.3.RC1", "8.5.0", "9.0.0-beta.2"])
+def test_an_old_cann_is_refused(version, sound_wheel, tmp_path):
+    os.environ.update(cann(tmp_path, version))
+    refusal = f"CANN {version}, in {tmp_path}, is too old.*Install CANN 9.2"
+    with pytest.raises(RuntimeError, match=refusal):
+        stack.load()
+    stack.import_module.side_effect = ImportError("undefined symbol: aclrtSomethingNew")
+    with pytest.raises(RuntimeError, match=refusal):
+        stack.load_if_installed()
+
+
+@pytest.mark.parametrize("version", ["9.1.0", "9.2.RC1", "9.10.0", "10.0.0", "V100R001", None])
+def test_an_unreadable_cann_is_only_a_warning(version, sound_wheel, tmp_path, plugin_log):
+    os.environ.update(cann(tmp_path, version) if version else {"ASCEND_HOME_PATH": str(tmp_path)})
+    stack.load()
+    stack.import_module.assert_called_once_with("torch_npu")
+    assert ("Cannot read CANN's version" in plugin_log.text) == (version in ("V100R001", None))
+
+
+def test_hccl_waits_half_an_hour_unless_the_user_says(sound_wheel, tmp_path):
+    os.environ.update(cann(tmp_path, "9.2.0"))
+    os.environ.pop("HCCL_CONNECT_TIMEOUT", None)
+    stack.load()
+    assert os.environ["HCCL_CONNECT_TIMEOUT"] == "1800"
+    os.environ["HCCL_CONNECT_TIMEOUT"] = "300"
+    stack.load()
+    assert os.environ["HCCL_CONNECT_TIMEOUT"] == "300"
+
+
+def test_another_torch_npu_is_refused(sound_wheel, monkeypatch):
     monkeypatch.setattr(stack.metadata, "version", lambda name: "2.10.0")
     with pytest.raises(RuntimeError, match=r"2\.10\.0 is installed\. Install torch-npu==2\.14\.0"):
         stack.load()

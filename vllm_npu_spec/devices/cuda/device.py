@@ -11,6 +11,7 @@ from vllm_npu_spec.devices.graph import Graph, RoleParams
 from vllm_npu_spec.devices.interface import Binding
 
 WAY_OUT = "or set VLLM_NPU_SPEC_DEVICE=cpu."
+OLDEST_CAPABILITY = (8, 0)  # Ampere: the first with bfloat16, and the oldest that Triton supports
 
 
 class CudaDevice(Accelerator):
@@ -38,6 +39,17 @@ class CudaDevice(Accelerator):
                 f"'triton' that torch requires (3.6 or later), {WAY_OUT}"
             )
 
+    def total_memory(self, index: int) -> int:
+        """Through NVML, since a CUDA context would take memory, and not survive a fork."""
+        from vllm.utils.import_utils import import_pynvml
+
+        nvml = import_pynvml()
+        nvml.nvmlInit()
+        try:
+            return int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByIndex(index)).total)
+        finally:
+            nvml.nvmlShutdown()
+
     def open(self, index: int) -> None:
         self.load()
         if index >= (count := self.api.device_count()):
@@ -45,11 +57,18 @@ class CudaDevice(Accelerator):
                 f"This worker needs GPU {index}, but {count} are visible. Check `nvidia-smi`, "
                 f"{self.visible_devices_variable} and the parallel sizes, {WAY_OUT}"
             )
+        card = self.api.get_device_properties(index)
+        if (card.major, card.minor) < OLDEST_CAPABILITY:
+            raise RuntimeError(
+                f"GPU {index} ({card.name}) has compute capability {card.major}.{card.minor}, but "
+                "the plugin's Triton kernels and bfloat16 need 8.0. Pick an Ampere or later GPU "
+                f"with {self.visible_devices_variable}, {WAY_OUT}"
+            )
         super().open(index)
         if not hasattr(self, "kernels"):
             from vllm_npu_spec.devices.cuda.kernels import CudaKernels
 
-            self.kernels = CudaKernels(self.api.get_device_properties(index).multi_processor_count)
+            self.kernels = CudaKernels(card.multi_processor_count)
 
     def new_graph(self, params: RoleParams) -> Graph:
         return CudaGraph(params, self.graph_pool)
