@@ -88,7 +88,13 @@ def in_lockstep(config: VllmConfig) -> bool:
 
 
 def settle_overlap(config: VllmConfig, device: Device) -> None:
-    """Where attention takes host lengths, running a step ahead costs slack rows."""
+    """How far the host may run ahead of the device."""
+    # Any deeper, vLLM may hold a step back for its grammar until a later turn of its loop, while
+    # the other ranks wait for that step inside theirs.
+    if in_lockstep(config) and config.scheduler_config.async_scheduling_depth > 2:
+        config.scheduler_config.async_scheduling_depth = 2
+        logger.info("--async-scheduling-depth becomes 2: ranks that share experts step together.")
+    # Where attention takes host lengths, running a step ahead costs slack rows.
     spec, limit = config.speculative_config, device.max_decode_rows
     if limit is None or spec is None or not config.scheduler_config.async_scheduling:
         return
