@@ -10,9 +10,15 @@ import pytest
 
 from tests import npu_sim
 from vllm_npu_spec.cli.check.catalogue import PROBES
+from vllm_npu_spec.cli.check.supervisor import SOUND
 
 COMMAND = [str(Path(sys.executable).with_name("vllm-npu-spec")), "check"]
 ATTENTION = "npu_fused_infer_attention_score_v2"
+# What each device leaves to the reference, apart from the sampler's kernels.
+LEFT_TO_THE_REFERENCE = {
+    "cpu": {"route", "experts", "remote_experts", "int8_linear", "int8_experts", "dense_attention"},
+    "npu-sim": {"linear"},
+}
 
 
 def check(*arguments, **variables):
@@ -30,7 +36,7 @@ def simulated(*arguments, **variables):
 
 
 def not_passed(rows):
-    return {name: row["status"] for name, row in rows.items() if row["status"] != "pass"}
+    return {name: row["status"] for name, row in rows.items() if row["status"] not in SOUND}
 
 
 def with_sabotage(folder, module, source):
@@ -51,17 +57,26 @@ def with_sabotage(folder, module, source):
 
 
 def test_every_probe_passes_on_this_device(device):
-    status, rows, versions = check(NPU_SIM_SHARED_BLOCKS="1")
+    # The rig takes half a minute to capture every default graph, so a slow test below does that.
+    names = [p.name for p in PROBES if (p.name, device) != ("defaults", "npu-sim")]
+    status, rows, versions = check("--only", *names, NPU_SIM_SHARED_BLOCKS="1")
     assert (status, not_passed(rows)) == (0, {})
-    assert list(rows) == [probe.name for probe in PROBES]
+    assert list(rows) == names
+    moot = {name for name, row in rows.items() if "runs the reference itself" in row["detail"]}
+    assert moot - {"noise", "top_k_top_p"} == LEFT_TO_THE_REFERENCE.get(device, set())
+    assert all(rows[name]["status"] == "n/a" for name in moot)
+    if device in ("cpu", "npu-sim"):
+        assert rows["graph_collectives"]["status"] == ("n/a" if device == "cpu" else "pass")
     assert versions["device"] == device.removesuffix("-sim")
     assert ("simulated" in versions.get("hardware", "")) == (device == "npu-sim")
     assert {"torch", "torch-npu", "vllm", "chip"} <= set(versions)
 
 
 def test_a_wrong_kernel_fails_its_row_alone():
-    only = "--only", "rms_norm", "swiglu", "rope", "shared_blocks"
-    status, rows, _ = simulated(*only, NPU_SIM_FAULT="npu_swiglu:wrong", NPU_SIM_SHARED_BLOCKS="0")
+    only = "--only", "rms_norm", "swiglu", "rope", "shared_blocks", "collectives"
+    faults = {"NPU_SIM_FAULT": "npu_swiglu:wrong", "NPU_SIM_SHARED_BLOCKS": "0"}
+    status, rows, _ = simulated(*only, **faults, ASCEND_RT_VISIBLE_DEVICES="0")
+    assert rows["graph_collectives"]["status"] == "n/a"
     assert (status, not_passed(rows)) == (1, {"swiglu": "fail", "shared_blocks": "fail"})
     assert "in eager mode" in rows["swiglu"]["detail"]
     assert "--no-enable-prefix-caching" in rows["shared_blocks"]["way_out"]
@@ -86,9 +101,9 @@ def test_the_other_probes_go_on_after_a_lost_process(fault):
 
 @pytest.mark.slow
 def test_the_half_precision_margins_let_no_wrong_kernel_through():
-    only = "--only", "attention", "engine"
+    only = "--only", "attention", "eager", "graph"
     _, rows, _ = simulated(*only, NPU_SIM_FAULT=f"{ATTENTION}:wrong", NPU_SIM_SHARED_BLOCKS="1")
-    assert set(not_passed(rows)) == {p.name for p in PROBES if p.group in only}
+    assert set(not_passed(rows)) == {p.name for p in PROBES if {p.group, p.name} & set(only)}
     assert "below transformers' best" in rows["graph"]["detail"]
 
 
@@ -110,6 +125,38 @@ def test_one_key_too_many_is_caught(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_collective_that_one_rank_does_not_replay_is_caught(tmp_path):
+    source = (
+        "gather, first = Communicator.all_gather, []\n"
+        "def stale(self, x, dim):\n"
+        "    first.append(gather(self, x, dim))\n"
+        "    return first[0 if self.rank == 1 else -1]\n"
+        "Communicator.all_gather = stale\n"
+    )
+    variables = with_sabotage(tmp_path, "vllm_npu_spec.layers.communicator", source)
+    _, rows, _ = check("--only", "collectives", **variables)
+    assert not_passed(rows) == {"graph_collectives": "fail"}
+    detail = rows["graph_collectives"]["detail"]
+    assert "On the second card" in detail and "all-gather of replay 0" in detail
+
+
+@pytest.mark.slow
+def test_a_rope_that_dies_on_many_heads_is_caught(tmp_path):
+    source = (
+        "import os\n"
+        "rope = AscendKernels.rope\n"
+        "def narrow(self, positions, query, *rest):\n"
+        "    if query.shape[1] > 42 * 128:\n"
+        "        os.abort()\n"
+        "    return rope(self, positions, query, *rest)\n"
+        "AscendKernels.rope = narrow\n"
+    )
+    variables = with_sabotage(tmp_path, "vllm_npu_spec.devices.ascend.kernels", source)
+    _, rows, _ = check("--only", "rope", "wide_rope", **variables)
+    assert not_passed(rows) == {"wide_rope": "crash"}
+
+
+@pytest.mark.slow
 def test_stale_draft_lengths_are_caught_though_the_text_is_right(tmp_path):
     source = (
         "capture = AclGraph.capture\n"
@@ -121,6 +168,6 @@ def test_stale_draft_lengths_are_caught_though_the_text_is_right(tmp_path):
         "AclGraph.capture = stale\n"
     )
     variables = with_sabotage(tmp_path, "vllm_npu_spec.devices.ascend.graph", source)
-    _, rows, _ = check("--only", "event_order", "engine", **variables)
+    _, rows, _ = check("--only", "event_order", "eager", "graph", **variables)
     assert not_passed(rows) == {"event_order": "fail", "graph": "fail"}
     assert "of drafts were accepted" in rows["graph"]["detail"]

@@ -2,7 +2,10 @@
 
 import json
 import os
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from vllm_npu_spec.cli.check import command
@@ -11,7 +14,9 @@ from vllm_npu_spec.cli.main import main
 
 SITE = """
 import os, sys, time, types
+from vllm_npu_spec.cli.check.catalogue import NotApplicable
 from vllm_npu_spec.cli.check.probes import install
+from vllm_npu_spec.cli.check.supervisor import Child
 
 def wrong():
     raise AssertionError("too large")
@@ -19,9 +24,21 @@ def wrong():
 def broken():
     raise RuntimeError("the cause")
 
+def moot():
+    raise NotApplicable("one card")
+
+def with_hung_peer():
+    peer = Child()
+    peer.send("fake", "first")
+    with open("peer", "w") as file:
+        file.write(peer.receive(60)["detail"])
+    peer.send("fake", "hang")
+    time.sleep(600)
+
 fake = sys.modules["vllm_npu_spec.cli.check.probes.fake"] = types.ModuleType("fake")
 pid = lambda: str(os.getpid())
-vars(fake).update(first=pid, second=pid, wrong=wrong, broken=broken)
+vars(fake).update(first=pid, second=pid, wrong=wrong, broken=broken, moot=moot)
+vars(fake).update(with_hung_peer=with_hung_peer)
 vars(fake).update(hang=lambda: time.sleep(600), crash=os.abort)
 install.stack = broken
 install.device = lambda: vars(fake).update(opened=pid) or ""
@@ -67,6 +84,24 @@ def test_the_rest_go_on_in_a_fresh_process(check, fault, status, detail, logged)
     for row in first, second:
         with pytest.raises(ProcessLookupError):
             os.kill(int(row["detail"]), 0)
+
+
+def test_a_hang_leaves_no_second_rank_behind(check, tmp_path):
+    _, out = check([fake("with_hung_peer")], "--json")
+    assert [row["status"] for row in json.loads(out)["probes"]] == ["hang"]
+    with suppress(psutil.NoSuchProcess):
+        peer, deadline = psutil.Process(int((tmp_path / "peer").read_text())), time.time() + 5
+        while peer.status() != psutil.STATUS_ZOMBIE:
+            if time.time() > deadline:
+                peer.kill()
+                pytest.fail("The second rank outlived the first.")
+            time.sleep(0.05)
+
+
+def test_a_probe_that_does_not_apply_is_no_pass_and_no_failure(check):
+    code, out = check([fake("moot"), fake("first", "moot")])
+    assert code == 0 and "1 n/a, 1 pass" in out
+    assert out.startswith("n/a   moot") and "one card" in out and "Do this." not in out
 
 
 def test_what_needs_a_lost_probe_is_skipped(check):

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 
+class NotApplicable(Exception):
+    """Raised by a probe that can show nothing on this host. Its row neither passes nor fails."""
+
+
 @dataclass(frozen=True)
 class Probe:
     group: str
@@ -14,7 +18,7 @@ class Probe:
     @property
     def is_slow(self) -> bool:
         """It pays for imports, or for the start of an engine."""
-        return self.group in ("install", "engine")
+        return self.group in ("install", "collectives", "engine")
 
 
 PAGED = ("paged_attention",)
@@ -34,6 +38,13 @@ PROBES = (
     Probe("kernels", "add_rms_norm", "RMS norm with a residual"),
     Probe("kernels", "swiglu", "SwiGLU"),
     Probe("kernels", "rope", "rotary embedding: both styles, whole and partial"),
+    Probe(
+        "kernels",
+        "wide_rope",
+        "rotary embedding at the head counts of large models",
+        "Raise --tensor-parallel-size, or on Ascend install a later CANN.",
+        ("rope",),
+    ),
     Probe("kernels", "linear", "linear layer"),
     Probe("kernels", "route", "MoE routing: softmax, sigmoid and grouped", NO_MOE),
     Probe("kernels", "experts", "MoE experts", NO_MOE, ("swiglu",)),
@@ -81,6 +92,19 @@ PROBES = (
         needs=("write_kv", *PAGED),
     ),
     Probe("attention", "event_order", "back-to-back replays keep their lengths", NO_GRAPHS, PAGED),
+    Probe(
+        "collectives",
+        "graph_collectives",
+        "two cards reduce, gather and scatter inside a graph",
+        "Serve on one card, or try --enforce-eager.",
+    ),
     Probe("engine", "eager", "a tiny model and drafter match transformers", needs=DENSE),
     Probe("engine", "graph", "graphs match eager mode", NO_GRAPHS, (*DENSE, "event_order")),
+    Probe(
+        "engine",
+        "defaults",
+        "an engine starts and serves with no tuning flag",
+        "Use a free card, or set --gpu-memory-utilization and --max-cudagraph-capture-size.",
+        (*DENSE, "event_order", "graph"),
+    ),
 )

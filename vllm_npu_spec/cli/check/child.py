@@ -1,5 +1,6 @@
-"""The process that runs probes. Its argument is the file descriptor for its answers."""
+"""The process that runs probes. Its arguments: a file descriptor for answers, its parent's id."""
 
+import ctypes
 import faulthandler
 import json
 import os
@@ -9,8 +10,10 @@ import traceback
 from importlib import import_module
 from typing import Any
 
+from vllm_npu_spec.cli.check.catalogue import NotApplicable
 from vllm_npu_spec.cli.check.probes import install
 
+PR_SET_PDEATHSIG = 1
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # One process, so that one signal ends everything.
     "VLLM_NO_USAGE_STATS": "1",
@@ -21,10 +24,12 @@ ENVIRONMENT = {
 }
 
 
-def answer(group: str, name: str) -> dict[str, Any]:
+def answer(group: str, name: str, *arguments: str) -> dict[str, Any]:
     try:
         probe = getattr(import_module(f"vllm_npu_spec.cli.check.probes.{group}"), name)
-        return {"status": "pass", "detail": probe(), "usable": True}
+        return {"status": "pass", "detail": probe(*arguments), "usable": True}
+    except NotApplicable as reason:
+        return {"status": "n/a", "detail": str(reason), "usable": True}
     except Exception as error:
         traceback.print_exc()
         detail = str(error).strip() or type(error).__name__
@@ -32,7 +37,15 @@ def answer(group: str, name: str) -> dict[str, Any]:
         return {"status": "fail", "detail": detail, "usable": isinstance(error, AssertionError)}
 
 
+def die_with_parent(parent: int) -> None:
+    """A rank that waits in a collective would hold its card for ever once its peer is killed."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:  # It died before that.
+        sys.exit(1)
+
+
 def main() -> None:
+    die_with_parent(int(sys.argv[2]))
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)
     os.environ.update(ENVIRONMENT)

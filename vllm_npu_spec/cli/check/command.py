@@ -10,7 +10,7 @@ from dataclasses import asdict
 from importlib import metadata
 
 from vllm_npu_spec.cli.check.catalogue import PROBES
-from vllm_npu_spec.cli.check.supervisor import Result, run_probes
+from vllm_npu_spec.cli.check.supervisor import SOUND, Result, run_probes
 
 PACKAGES = ("vllm-npu-spec", "vllm", "torch", "torch-npu", "transformers")
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         results.append(result)
         if not args.json:
             print(row(result), flush=True)
-    passed = all(result.status == "pass" for result in results)
+    passed = all(result.status in SOUND for result in results)
     if args.json:
         report = {"passed": passed, "versions": facts, "probes": [asdict(r) for r in results]}
         print(json.dumps(report, indent=2))
@@ -73,7 +73,7 @@ def package_versions() -> dict[str, str]:
 
 
 def row(result: Result) -> str:
-    if result.status in ("pass", "skip"):
+    if result.status in (*SOUND, "skip"):
         return f"{result.status:<6}{result.name:<19}{result.claim:<55}{result.detail}".rstrip()
     explanation = textwrap.indent(f"{result.detail}\n{result.way_out}".strip(), " " * 6)
     return f"{result.status.upper():<6}{result.name:<19}{result.claim}\n{explanation}"

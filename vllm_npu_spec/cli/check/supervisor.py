@@ -17,13 +17,14 @@ from vllm_npu_spec.cli.check.catalogue import Probe
 
 SLOW_SECONDS = 180.0
 LOG_TAIL = 6000  # bytes
+SOUND = ("pass", "n/a")
 
 
 @dataclass(frozen=True)
 class Result:
     name: str
     claim: str
-    status: Literal["pass", "fail", "hang", "crash", "skip"]
+    status: Literal["pass", "fail", "hang", "crash", "skip", "n/a"]
     detail: str
     way_out: str = ""
     seconds: float = 0.0
@@ -37,8 +38,9 @@ class Child:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         answers, writer = os.pipe()
         self._answers = os.fdopen(answers)
+        command = [sys.executable, "-P", "-u", "-m", "vllm_npu_spec.cli.check.child"]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "vllm_npu_spec.cli.check.child", str(writer)],
+            [*command, str(writer), str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
@@ -48,10 +50,16 @@ class Child:
         os.close(writer)
 
     def ask(self, probe: Probe, seconds: float) -> dict[str, Any]:
+        self.send(probe.group, probe.name)
+        return self.receive(seconds)
+
+    def send(self, group: str, name: str, *arguments: str) -> None:
         assert self._process.stdin
         self._log.truncate(0)
         with suppress(BrokenPipeError):
-            self._process.stdin.write(f"{probe.group} {probe.name}\n".encode())
+            self._process.stdin.write(" ".join([group, name, *arguments]).encode() + b"\n")
+
+    def receive(self, seconds: float) -> dict[str, Any]:
         if not select.select([self._answers], [], [], seconds)[0]:
             self._end(signal.SIGTERM)  # on which the child prints its stack
             return {"status": "hang", "detail": f"No answer in {seconds:g} s (see --timeout)."}
@@ -99,7 +107,7 @@ def run_probes(probes: Sequence[Probe], timeout: float, facts: dict[str, str]) -
             if answer["status"] == "pass":
                 answer = child.ask(probe, max(timeout, SLOW_SECONDS) if probe.is_slow else timeout)
             facts.update(answer.pop("facts", {}))
-            passed, seconds = answer["status"] == "pass", round(time.monotonic() - started, 2)
+            passed, seconds = answer["status"] in SOUND, round(time.monotonic() - started, 2)
             way_out, log = ("", "") if passed else (probe.way_out, child.log())
             yield Result(
                 probe.name, probe.claim, answer["status"], answer["detail"], way_out, seconds, log

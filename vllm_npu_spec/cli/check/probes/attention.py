@@ -1,5 +1,7 @@
 """Attention, and what the step assumes of it beyond the vendors' documentation."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from vllm_npu_spec.cli.check.probes.compare import (
     compare,
     compare_kernel,
     error_of,
+    in_float32,
     new_graph,
     on_device,
     on_host,
@@ -39,7 +42,7 @@ def dense_attention() -> str:
     query, key, value = randn(146, 4, 192), randn(146, 4, 192), randn(146, 4, 128)
     layout, host_layout = Layout.of(lens, DEVICE.upload), Layout.of(lens, torch.from_numpy)
     q, k, v = on_device((query, key, value))
-    want = REFERENCE.causal_attention(query.float(), key.float(), value.float(), host_layout, scale)
+    want = partial(REFERENCE.causal_attention, *in_float32((query, key, value)), host_layout, scale)
     causal = compare(lambda _: DEVICE.kernels.causal_attention(q, k, v, layout, scale), want)
     inputs = query[:20], key, value, scale
     return remark(

@@ -59,4 +59,5 @@ def overlapping_views() -> str:
         DEVICE.kernels.write_kv(key, value, requests.device_cache, slots)
         return [*requests.attend(params.get("target")), pool.clone()]
 
-    return remark(compare(work, [*requests.expected(), torch.cat([margin, *host, margin])]))
+    whole = torch.cat([margin, *host, margin])
+    return remark(compare(work, lambda: [*requests.expected(), whole]))

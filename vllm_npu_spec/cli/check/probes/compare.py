@@ -1,12 +1,15 @@
 """Run work on the device, eagerly and as a graph, and hold it against the CPU reference."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vllm_npu_spec.cli.check.catalogue import NotApplicable
+from vllm_npu_spec.cli.check.probes.circular import with_functions_run
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.graph import ROLES, Graph, GraphParams, RoleParams, Workspace
 from vllm_npu_spec.devices.kernels import Kernels
@@ -65,22 +68,37 @@ def error_of(
 
 def compare(
     work: Callable[[RoleParams], Any], want: Any, captured: bool = True, limit: float = TOLERANCE
-) -> float:
+) -> float | None:
+    """The error, or None if the device only ran the reference again and so proved nothing.
+
+    `want` is a function that runs the reference, or values that owe nothing to the plugin's code.
+    """
+    circular = False
+    if callable(want) and DEVICE.torch_device.type == "cpu":
+        want, of_reference = with_functions_run(want)
+        got, of_device = with_functions_run(lambda: work({}))
+        circular = bool(of_reference & of_device)
+    else:
+        want, got = want() if callable(want) else want, work({})
     want = on_host(want)
-    error = error_of(on_host(work({})), want, "in eager mode", limit)
+    error = error_of(on_host(got), want, "in eager mode", limit)
     if captured:
         graph = new_graph()
         result = graph.capture(work)
         graph.replay()
         error = max(error, error_of(on_host(result), want, "in a graph", limit))
-    return error
+    return None if circular else error
 
 
-def compare_kernel(call: Callable[..., Any], *args: Any, captured: bool = True) -> float:
+def compare_kernel(call: Callable[..., Any], *args: Any, captured: bool = True) -> float | None:
     """`call` takes the kernels, then `args`."""
-    inputs, want = on_device(args), call(REFERENCE, *in_float32(args))
+    inputs, want = on_device(args), partial(call, REFERENCE, *in_float32(args))
     return compare(lambda _: call(DEVICE.kernels, *inputs), want, captured)
 
 
-def remark(*errors: float) -> str:
-    return f"error {max(errors):.1e}" if max(errors) else "exact"
+def remark(*errors: float | None) -> str:
+    shown = [error for error in errors if error is not None]
+    if not shown:
+        raise NotApplicable("this device runs the reference itself")
+    text = f"error {max(shown):.1e}" if max(shown) else "exact"
+    return text if len(shown) == len(errors) else f"{text} in {len(shown)} of {len(errors)} cases"

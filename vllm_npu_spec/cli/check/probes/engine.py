@@ -7,7 +7,7 @@ against transformers on its own text, and the two runs against each other where 
 import copy
 import tempfile
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,18 @@ K, VOCAB, NEW_TOKENS = 3, 259, 40
 PROMPT_LENS = (3, 40, 110)  # three in a graph for four; the last grows into a new block
 MARGIN = 1e-3 if EXACT else 0.35  # in logits, whose standard deviation is 3
 ACCEPTANCE_MARGIN = 0.12
+MAX_LEN = 256
+SMALL = {
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": MAX_LEN,
+    "kv_cache_memory_bytes": 16 << 20,
+    "enable_prefix_caching": False,
+}
+TUNING: dict[str, dict[str, Any]] = {
+    "eager": {**SMALL, "enforce_eager": True},
+    "graph": {**SMALL, "compilation_config": {"cudagraph_capture_sizes": [4 * (K + 1)]}},
+    "defaults": {},
+}
 
 
 class Run(NamedTuple):
@@ -35,7 +47,8 @@ def _models() -> tuple[LlamaForCausalLM, LlamaForCausalLM, list[list[int]]]:
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 64, "vocab_size": VOCAB}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    target = LlamaForCausalLM(LlamaConfig(**sizes, **counts)).eval().requires_grad_(False)
+    config = LlamaConfig(**sizes, **counts, max_position_embeddings=MAX_LEN)
+    target = LlamaForCausalLM(config).eval().requires_grad_(False)
     for name, weight in target.named_parameters():
         if weight.dim() > 1:  # large enough that every layer changes the next token
             scale = weight.shape[1] ** -0.5 * (3 if "lm_head" in name else 1)
@@ -47,7 +60,7 @@ def _models() -> tuple[LlamaForCausalLM, LlamaForCausalLM, list[list[int]]]:
 
 
 @cache
-def _run(eager: bool) -> Run:
+def _run(tuning: Literal["eager", "graph", "defaults"]) -> Run:
     target, drafter, prompts = _models()
     DEVICE.release_graphs()
     with tempfile.TemporaryDirectory() as folder:
@@ -58,15 +71,9 @@ def _run(eager: bool) -> Run:
             f"{folder}/target",
             speculative_config=spec,
             dtype=DTYPE,
-            enforce_eager=eager,
-            compilation_config={} if eager else {"cudagraph_capture_sizes": [4 * (K + 1)]},
             skip_tokenizer_init=True,
-            max_model_len=256,
-            max_num_seqs=4,
-            max_num_batched_tokens=256,
-            kv_cache_memory_bytes=16 << 20,
-            enable_prefix_caching=False,
             disable_log_stats=False,
+            **TUNING[tuning],
         )
     try:
         params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
@@ -109,18 +116,28 @@ def _judge(run: Run) -> str:
 
 
 def eager() -> str:
-    return _judge(_run(eager=True))
+    return _judge(_run("eager"))
 
 
-def graph() -> str:
-    run, plain = _run(eager=False), _run(eager=True)
+def _judge_graphs(run: Run) -> str:
     replays, steps = run.stats["replays"], run.stats["decode_steps"]
     if not 0 < replays == steps:
         raise AssertionError(f"{steps} decode steps took {replays} replays.")
-    remark, same = _judge(run), run.outputs == plain.outputs
+    return _judge(run)
+
+
+def graph() -> str:
+    run, plain = _run("graph"), _run("eager")
+    remark, same = _judge_graphs(run), run.outputs == plain.outputs
     allowed = 0 if EXACT else ACCEPTANCE_MARGIN
     if same and abs(run.acceptance - plain.acceptance) > allowed:
         raise AssertionError(f"Acceptance is {run.acceptance:.0%}; eager, {plain.acceptance:.0%}.")
     if EXACT and not same:
         raise AssertionError("The tokens differ from those of eager mode.")
     return f"{remark}, {'same tokens' if same else 'parts at a tie'}"
+
+
+def defaults() -> str:
+    """As a first launch line does, this profiles memory and captures every default graph."""
+    run = _run("defaults")
+    return f"{_judge_graphs(run)}, {run.stats['graphs']} graphs"

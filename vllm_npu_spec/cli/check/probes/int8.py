@@ -1,6 +1,7 @@
 """The W8A8 kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,8 +26,8 @@ def _weight(*shape: int) -> tuple[Tensor, Tensor]:
     return torch.randint(-127, 128, shape).to(torch.int8), (torch.rand(shape[:-1]) + 0.5) / 1200
 
 
-def _check(pack: Callable[..., Any], weights: Any, inputs: Any) -> float:
-    want = pack(REFERENCE, *weights)(*in_float32(inputs))
+def _check(pack: Callable[..., Any], weights: Any, inputs: Any) -> float | None:
+    want = partial(pack(REFERENCE, *weights), *in_float32(inputs))
     layer, inputs = pack(DEVICE.kernels, *on_device(weights)), on_device(inputs)
     return compare(lambda _: layer(*inputs), want, limit=LIMIT)
 

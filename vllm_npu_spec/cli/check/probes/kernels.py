@@ -1,6 +1,7 @@
 """The kernels that need no cache."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,22 +39,37 @@ def swiglu() -> str:
     return remark(compare_kernel(lambda k, x: k.swiglu(x), randn(TOKENS, 2 * HIDDEN)))
 
 
-def rope() -> str:
+def _rope(*cases: tuple[int, int, int, int, bool]) -> str:
+    """Each case: query heads, KV heads, head size, rotary size, and whether the style is NeoX."""
+
     def rotate(kernels: Kernels, at: Tensor, query: Tensor, key: Tensor, *rest: object) -> object:
         return kernels.rope(at, query.clone(), key.clone(), *rest)  # type: ignore[arg-type]
 
     errors = []
-    for head, rotary, neox in (64, 64, True), (128, 64, True), (64, 64, False):
+    for heads, kv_heads, head, rotary, neox in cases:
         angles = torch.rand(300, rotary // 2) * 6.28
         table = torch.cat([angles.cos(), angles.sin()], -1).to(DTYPE)
-        inputs = torch.randint(300, (TOKENS,)), randn(TOKENS, 6 * head), randn(TOKENS, 2 * head)
+        query, key = randn(TOKENS, heads * head), randn(TOKENS, kv_heads * head)
+        inputs = torch.randint(300, (TOKENS,)), query, key
         errors.append(compare_kernel(rotate, *inputs, table, head, neox))
     return remark(*errors)
 
 
+def rope() -> str:
+    return _rope((6, 2, 64, 64, True), (6, 2, 128, 64, True), (6, 2, 64, 64, False))
+
+
+def wide_rope() -> str:
+    """Qwen3-32B, GLM-4.5 and DeepSeek-V3 on one rank.
+
+    Older CANN releases divide by zero on more than 42 heads of 128, or 69 of 64.
+    """
+    return _rope((64, 8, 128, 128, True), (96, 8, 128, 64, True), (128, 1, 64, 64, False))
+
+
 def linear() -> str:
     weight, inputs = randn(384, HIDDEN, scale=HIDDEN**-0.5), (randn(TOKENS, HIDDEN), randn(384))
-    want = REFERENCE.pack_linear(weight.float())(*in_float32(inputs))
+    want = partial(REFERENCE.pack_linear(weight.float()), *in_float32(inputs))
     layer, inputs = DEVICE.kernels.pack_linear(on_device(weight)), on_device(inputs)
     return remark(compare(lambda _: layer(*inputs), want))
 
@@ -80,7 +96,7 @@ def _experts(first: int, count: int) -> str:
     ids[0] = torch.arange(4)  # With `first` above 3, this token has no expert on the rank.
     inputs = randn(TOKENS, 256), torch.rand(TOKENS, 4) + 0.1, ids
     gate_up, down = in_float32(matrices)
-    want = REFERENCE.pack_experts(gate_up, down, first, EXPERTS)(*in_float32(inputs))
+    want = partial(REFERENCE.pack_experts(gate_up, down, first, EXPERTS), *in_float32(inputs))
     gate_up, down = on_device(matrices)
     layer, inputs = DEVICE.kernels.pack_experts(gate_up, down, first, EXPERTS), on_device(inputs)
     return remark(compare(lambda _: layer(*inputs), want))

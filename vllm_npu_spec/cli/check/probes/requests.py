@@ -71,8 +71,8 @@ class Requests:
         span = Span(self._layout, self._table, self._lens, self._bounds, params, self.causal)
         return self._attend(DEVICE.kernels, span, self.device_cache, *self._inputs)
 
-    def compare(self) -> float:
-        return compare(lambda params: self.attend(params.get("target")), self.expected())
+    def compare(self) -> float | None:
+        return compare(lambda params: self.attend(params.get("target")), self.expected)
 
     def _attend(self, kernels: Kernels, span: Span, cache: KVCache, *queries: Any) -> list[Tensor]:
         query, rope = queries
