@@ -5,6 +5,7 @@ import os
 import secrets
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
 import httpx
 import openai
@@ -20,19 +21,26 @@ from tests.e2e.engine import (
     counters,
     engine,
     generate,
+    good_drafter_logits,
     greedy,
     logits_of,
     prompts_of,
     with_good_drafter,
 )
 from tests.e2e.server import free_port, launch, serve
+from tests.e2e.steps import assert_acceptance_is_due, steps_of_reply
 from tests.models.quantized import Source, mixed, modelslim
 from tests.processes import process_group
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 MAX_LEN = 200
 DP = ["--data-parallel-size", 2, "--api-server-count", 1, "--data-parallel-address", "127.0.0.1"]
 EP = ["--enable-expert-parallel"]
+
+
+def slow_except_on(device):
+    """The default suite runs on cpu and npu-sim side by side, and each takes one such case."""
+    return [] if device == DEVICE else [slow]
 
 
 def flags_for(target, spec):
@@ -45,7 +53,7 @@ def flags_for(target, spec):
 
 
 def complete(server, prompt, max_tokens, rank=None, **options):
-    reply = server.client.completions.create(
+    return server.client.completions.create(
         model="tiny",
         prompt=prompt,
         max_tokens=max_tokens,
@@ -54,7 +62,6 @@ def complete(server, prompt, max_tokens, rank=None, **options):
         extra_headers={} if rank is None else {"X-data-parallel-rank": str(rank)},
         **options,
     )
-    return reply if options else reply.choices[0].token_ids
 
 
 def graph_stats(server):
@@ -65,13 +72,15 @@ def graph_stats(server):
 @pytest.mark.parametrize(
     ("family", "k", "tp", "flags"),
     [
-        pytest.param("deepseek", 3, 1, EP, id="mtp"),
-        pytest.param("deepseek", 3, 2, EP, id="mtp-tp"),
-        pytest.param("deepseek", 3, 2, [*EP, "--decode-context-parallel-size", 2], id="mtp-dcp"),
-        pytest.param("deepseek", 0, 2, EP, id="one-token-steps"),
-        pytest.param("glm4_moe", 3, 2, EP, id="glm"),
-        pytest.param("qwen3_moe", 3, 2, EP, id="qwen3"),
-        pytest.param("deepseek", 3, 2, [], id="split-experts"),
+        pytest.param("deepseek", 3, 1, EP, id="mtp", marks=slow),
+        pytest.param("deepseek", 3, 2, EP, id="mtp-tp", marks=slow_except_on("cpu")),
+        pytest.param(
+            "deepseek", 3, 2, [*EP, "--decode-context-parallel-size", 2], id="mtp-dcp", marks=slow
+        ),
+        pytest.param("deepseek", 0, 2, EP, id="one-token-steps", marks=slow),
+        pytest.param("glm4_moe", 3, 2, EP, id="glm", marks=slow),
+        pytest.param("qwen3_moe", 3, 2, EP, id="qwen3", marks=slow),
+        pytest.param("deepseek", 3, 2, [], id="split-experts", marks=slow),
     ],
 )
 def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
@@ -95,24 +104,34 @@ def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
     assert accepted > 30 or not spec
 
     flags = [*flags, *DP, "--tensor-parallel-size", tp]
+    flags += ["--per-request-spec-decode-metrics", "detailed"] if spec else []
     env = {"VLLM_SERVER_DEV_MODE": "1", "NPU_SIM_STATS_DIR": str(tmp_path)}
     with serve(tmp_path, *flags_for(target, spec), *flags, env=env) as server:
-        outputs = []
+        replies = []
         with ThreadPoolExecutor(4) as pool:
             for wave in waves:
-                outputs += pool.map(lambda request: complete(server, *request), wave)
+                replies += pool.map(lambda request: complete(server, *request), wave)
                 if len(wave) == 1:  # The idle rank has not kept this one from its graphs.
                     stats = graph_stats(server)[0]
                     assert stats["replays"] == stats["decode_steps"] > 0
         total = sum(server.metric("vllm:spec_decode_num_accepted_tokens_total"))
+    outputs = [reply.choices[0].token_ids for reply in replies]
+    assert list(map(len, outputs)) == list(map(len, expected))
     assert_greedy(target, prompts, outputs)
-    assert outputs == expected or not EXACT
-    assert total == pytest.approx(accepted, rel=0 if EXACT else 0.3)
+    if EXACT:
+        assert (outputs, total) == (expected, accepted)
+    else:  # The two may part at a near tie, so each is held against the reference.
+        assert_greedy(target, prompts, expected)
+    if spec:
+        steps = [step for each in map(steps_of_reply, prompts, replies) for step in each]
+        assert sum(step.accepted for step in steps) == total > 30
+        assert_acceptance_is_due(steps, good_drafter_logits(zoo, family))
     if DEVICE == "npu-sim":
         counts = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
         assert sorted(each["card"] for each in counts if each["replays"]) == list(range(2 * tp))
 
 
+@slow
 def test_w8a8_as_on_the_deployment_page(zoo, tmp_path):
     def ranks(name):  # Of the int8 layers, only attention splits its input among ranks.
         return 2 if "self_attn" in name else 1
@@ -130,12 +149,15 @@ def test_w8a8_as_on_the_deployment_page(zoo, tmp_path):
             errors += [abs(value - float(row[token])) for token, value, row in found]
         assert sum(server.metric("vllm:spec_decode_num_accepted_tokens_total")) > 10
     # The last bit of a float can flip an activation's rounding, so not all of them are exact.
-    assert sum(error < (1e-4 if EXACT else 0.15) for error in errors) >= len(errors) / 4
+    if EXACT:
+        assert sum(error < 1e-4 for error in errors) >= len(errors) / 4
+    assert median(errors) < (0.02 if EXACT else 0.15)
 
 
 def assert_serves(server, target):
     prompts = prompts_of(2, 70)
-    assert_greedy(target, prompts, [complete(server, prompt, 20) for prompt in prompts])
+    outputs = [complete(server, prompt, 20).choices[0].token_ids for prompt in prompts]
+    assert_greedy(target, prompts, outputs)
     assert sum(server.metric("vllm:spec_decode_num_accepted_tokens_total")) > 10
 
 
@@ -154,8 +176,9 @@ def workers_under(pid):
     return [child for child in children if "Worker" in "".join(child.cmdline()[:1])]
 
 
-def test_two_nodes(zoo, tmp_path):
-    target, spec = with_good_drafter(zoo, "deepseek", 3)
+@pytest.mark.parametrize("family", [pytest.param("deepseek", marks=slow_except_on("npu-sim"))])
+def test_two_nodes(zoo, tmp_path, family):
+    target, spec = with_good_drafter(zoo, family, 3)
     flags = [*flags_for(target, spec), "--tensor-parallel-size", 2, "--nnodes", 2]
     flags += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     # On one host, the second node must be given the second card.
@@ -190,6 +213,7 @@ def ray_cluster(tmp_path):
         yield env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
 
 
+@slow
 def test_ray(zoo, tmp_path, ray_cluster):
     target, spec = with_good_drafter(zoo, "deepseek", 3)
     flags = ["--tensor-parallel-size", 2, "--distributed-executor-backend", "ray"]
