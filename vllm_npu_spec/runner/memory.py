@@ -38,13 +38,14 @@ def _rehearse(launcher: Launcher, cache: PagedCache) -> CapturedGraphs:
     tokens, longest = limits.max_num_batched_tokens, config.model_config.max_model_len - 1
     chunks = [min(longest, tokens - first) for first in range(0, tokens, longest)]
     chunks = sorted(chunks[: limits.max_num_seqs])
-    # Padding reads only block 0, but Ascend counts blocks against the lengths.
-    cache.allocate(1, tokens // cache.block_size + device.spare_blocks(limits.max_num_seqs) + 1)
 
     # The longest chunk comes late in its prompt, where that takes more memory.
     step, prefill = launcher.step, Batch.build(device, k, 0, chunks, 0)
     late = chunks[-1] > step.target.max_decode_query
-    history = min(step.target.costliest_history, longest) if late else 0
+    history = min(step.target.costliest_history, longest + 1 - chunks[-1]) if late else 0
+    # Padding reads only block 0, but Ascend counts blocks against the lengths.
+    blocks = (tokens + history) // cache.block_size + 1
+    cache.allocate(1, blocks + device.spare_blocks(limits.max_num_seqs))
     before = [0] * (len(chunks) - 1) + [history]
     prefill.fill(device, [(step.rows.padding, 0, count) for count in before], step.rows.padding)
     hidden = step(prefill, Variant.FULL, {}).verified.hidden
