@@ -15,6 +15,7 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.reload import layerwise
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import EngineCoreRequest
@@ -66,12 +67,14 @@ def dry_device() -> Iterator[DryDevice]:
     vars(get_device()).clear()
     get_device().__init__()
     rotary_embedding._ROPE_DICT.clear()
-    gc.collect()
+    gc.freeze()  # A start-up collects a dozen times, and each would walk all of vLLM.
     with (
         patch.multiple(torch.npu, **npu),
         patch.multiple(torch.accelerator, **accelerator),
         patch.object(graphs, "Tape", functools.partial(CountingTape, device)),
         patch.object(DefaultModelLoader, "load_weights", lambda *args, **kwargs: None),
+        # vLLM keeps a meta copy of each weight, which here would be the weight itself.
+        patch.object(layerwise, "capture_layer_to_meta", lambda layer: ({}, {})),
         device,
     ):
         yield device

@@ -1,0 +1,33 @@
+"""The dry run's tests, in a process of their own: there the device holds meta tensors."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.npu_sim import dry
+from tests.processes import ROOT, process_group
+
+pytestmark = pytest.mark.skipif("config.getoption('--device')", reason="it needs no device")
+
+
+def test_the_dry_runs_pass_and_planted_faults_are_caught(tmp_path):
+    log = tmp_path / "pytest.log"
+    command = [sys.executable, "-m", "pytest", "tests/npu_sim/dry/selftest", "-q", "--tb=short"]
+    command += ["--show-capture=no", "-p", "no:cacheprovider"]
+    with process_group(command, dry.environment(), log) as child:
+        assert child.wait() == 0, log.read_text()[-20_000:]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--layers 3 serve MODEL", "a line that starts with `vllm serve`"),
+        ("--card-gib 0 vllm serve MODEL", "invalid positive float value"),
+        ("--json missing/report.json vllm serve MODEL", "the folder missing does not exist"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_starts(words, message):
+    command = [sys.executable, "-m", "tests.npu_sim.dry", *words.split()]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 2 and message in done.stderr
