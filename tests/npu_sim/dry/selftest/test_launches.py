@@ -29,20 +29,25 @@ def launches_of(step, operator):
     return sum(row["launches"] for row in step["by_operator"] if row["operator"] == operator)
 
 
-def documented_launches():
-    """The page's first block, as bash expands it: a line for each host, with a folder of ours."""
-    block = re.search(r"```bash\n(.*?)```", DEPLOYMENT, re.DOTALL)[1]
-    stand_in = r"""vllm() { printf '%s\0' vllm "$@"; printf '\n'; }"""
+def commands_in(page, program):
+    """The words of each call of a program in the page's first block, as bash expands them."""
+    block = re.search(r"```bash\n(.*?)```", page, re.DOTALL)[1]
+    stand_in = program + r"""() { printf '%s\0' "$@"; printf '\n'; }"""
     hosts = {"HEAD": "127.0.0.1", "SELF": "127.0.0.1", "NIC": "lo", "PATH": os.environ["PATH"]}
     output = subprocess.check_output(["bash", "-euc", f"{stand_in}\n{block}"], env=hosts, text=True)
-    lines = [line.split("\0")[:-1] for line in output.splitlines()]
-    return [[*line[:2], str(MODELS / "DeepSeek-V3"), *line[3:]] for line in lines]
+    return [line.split("\0")[:-1] for line in output.splitlines()]
 
 
-def test_qwen3_32b_with_eagle3_at_tp4(tmp_path, capsys):
-    head = {"method": "eagle3", "model": str(MODELS / "Qwen3-32B-eagle3")}
-    spec = json.dumps(head | {"num_speculative_tokens": 3})
-    line = [*QWEN, "--tensor-parallel-size", "4", "--speculative-config", spec]
+def documented_launches():
+    """A line for each host, with a folder that holds only the config."""
+    lines = commands_in(DEPLOYMENT, "vllm")
+    return [["vllm", serve, str(MODELS / "DeepSeek-V3"), *flags] for serve, _, *flags in lines]
+
+
+def test_qwen3_32b_with_eagle3_at_tp4(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    (words,) = commands_in((ROOT / "docs" / "dry-run.md").read_text(), "uv")
+    line = words[words.index("tests.npu_sim.dry") + 1 :]
     assert main(parse(["--layers", "3", "--json", str(tmp_path / "out"), *line])) == 0
     assert "a count, never a timing" in capsys.readouterr().out
     report = json.loads((tmp_path / "out").read_text())
@@ -89,7 +94,7 @@ def test_mla_is_profiled_within_its_length_and_its_trial_cache():
     """Under context parallelism, the history that costs most is longer than the model."""
     more = ["--decode-context-parallel-size", "8", "--max-num-seqs", "2", "--enforce-eager"]
     report = run("--layers 1 --context 100", [*documented_launches()[1], *more])
-    assert report["memory"]["cache_tokens"] > 0 == report["graphs"]
+    assert report["memory"]["cache_tokens"] % (8 * 128) == 0 and report["decode"]["requests"] == 2
 
 
 SMALL = "--layers 1 --batch 1"
