@@ -66,7 +66,7 @@ def test_other_methods(zoo, method):
     ("entries", "words"),
     [
         ({f"{LAYER}.mlp.up_proj.weight": "W4A8_DYNAMIC"}, "scheme W4A8_DYNAMIC"),
-        ({f"{LAYER}.mlp.up_proj.weight": "W8A8_MIX"}, "scheme W8A8_MIX"),
+        ({f"{LAYER}.mlp.up_proj.weight": "W8A16"}, "scheme W8A16"),
         ({"kv_cache_type": "C8"}, "KV-cache quantization"),
         ({"fa_quant_type": "FAKQuant"}, "attention quantization"),
         ({"group_size": 64}, "per-group weight scales"),

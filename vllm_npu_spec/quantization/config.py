@@ -47,7 +47,7 @@ class W8A8Config(QuantizationConfig):
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
-            extras = self._extras(prefix, stored_names(prefix))
+            extras = None if self.widened(prefix) else self._extras(prefix, stored_names(prefix))
             return UnquantizedLinearMethod() if extras is None else Int8Linear(extras)
         if isinstance(layer, RoutedExperts):
             (base,) = stored_names(prefix)
@@ -58,6 +58,13 @@ class W8A8Config(QuantizationConfig):
             ]
             return None if self._extras(prefix, parts) is None else Int8Experts(layer.moe_config)
         return None
+
+    def widened(self, module: str) -> list[str]:
+        """The dynamic parts of a fused layer that also has float parts, and so runs in float."""
+        kinds = {part: self._vectors(part) for part in stored_names(module)}
+        if set(kinds.values()) != {None, ("weight_scale",)}:
+            return []
+        return [part for part, vectors in kinds.items() if vectors]
 
     def _extras(self, prefix: str, parts: list[str]) -> tuple[str, ...] | None:
         """The vectors that come with the parts' int8 weights. None if they are floats."""
@@ -71,7 +78,7 @@ class W8A8Config(QuantizationConfig):
         if not tensors.get(f"{part}.weight"):
             return None
         if f"{part}.deq_scale" in tensors:
-            return "deq_scale", "quant_bias", "input_scale", "input_offset"
+            return formats.STATIC_VECTORS
         static = [
             name for name in ("input_scale", "input_zero_point") if f"{part}.{name}" in tensors
         ]

@@ -18,6 +18,7 @@ MODELSLIM_FEATURES = {
     "group_size": "per-group weight scales",
     "is_rot_used": "a rotation before the MTP module",
 }
+STATIC_VECTORS = ("deq_scale", "quant_bias", "input_scale", "input_offset")  # ModelSlim's
 # Tensor names, what they stand for, and whether that matters only if the tensor is int8.
 UNSUPPORTED_TENSORS = [
     (r"(head|embed_tokens|eh_proj|mlp\.gate)\.weight$", "an int8 head, embedding or router", True),
@@ -74,7 +75,7 @@ def read_modelslim(model: str, revision: str | None) -> Contents:
             raise unsupported(model, f"{what} ({key} {value})")
     kinds = {name: kind for name, kind in description.items() if "." in name}
     for name, kind in kinds.items():
-        if kind not in ("FLOAT", "W8A8", "W8A8_DYNAMIC"):
+        if kind not in ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX"):
             raise unsupported(model, f"the scheme {kind} ({name})")
     if "quarot" in (description.get("metadata") or {}):
         raise unsupported(model, "QuaRot rotations at run time")
@@ -82,6 +83,8 @@ def read_modelslim(model: str, revision: str | None) -> Contents:
         name: kind != "FLOAT" and name.endswith(".weight")
         for name, kind in kinds.items()
         if ".module." not in name  # The older exporter's second copy of a norm.
+        # W8A8_MIX can run either way. Dynamic scales are the more accurate, and never clip.
+        and not (kind == "W8A8_MIX" and name.endswith(STATIC_VECTORS))
     }
     return Contents(tensors, "quarot" in (description.get("optional") or {})).check(model)
 

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
 from vllm_npu_spec.quantization.config import stored_names
-from vllm_npu_spec.quantization.formats import unsupported
+from vllm_npu_spec.quantization.formats import STATIC_VECTORS, unsupported
 from vllm_npu_spec.quantization.methods import add_parameter
 
 LOAD_FORMAT = "w8a8"
@@ -28,6 +28,8 @@ class W8A8Loader(DefaultModelLoader):
     def __init__(self, load_config: LoadConfig) -> None:
         super().__init__(replace(load_config, load_format="auto"))
         self.tensors: dict[str, bool] = {}
+        self.biased: list[Any] = []  # modules that have a bias only in this checkpoint
+        self.widened: set[str] = set()  # int8 parts of layers that run in float
 
     def create_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
@@ -40,6 +42,7 @@ class W8A8Loader(DefaultModelLoader):
             self.enable_weights_track = model_config is vllm_config.model_config
             for name, module in model.named_modules():
                 self._match_bias(module, stored_names(name), model_config.dtype)
+                self.widened.update(quantized.widened(name))
         return model
 
     def _match_bias(self, module: nn.Module, parts: list[str], dtype: torch.dtype) -> None:
@@ -47,24 +50,46 @@ class W8A8Loader(DefaultModelLoader):
         stored = any(f"{part}.bias" in self.tensors for part in parts)
         if isinstance(module, RMSNorm) and stored:
             add_parameter(module, "bias", torch.zeros_like(module.weight))
-            module.register_forward_hook(add_norm_bias)
+            self.biased.append(module)
         elif isinstance(module, LinearBase) and hasattr(module, "quant_bias"):
             module.bias = None  # `quant_bias` includes it.
         elif isinstance(module, LinearBase) and stored and module.bias is None:
             zeros = module.weight.new_zeros(len(module.weight), dtype=dtype)
             add_parameter(module, "bias", zeros, output_dim=0, weight_loader=module.weight_loader)
+            self.biased.append(module)
+
+    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        super().load_weights(model, model_config)
+        for module in self.biased:
+            if not module.bias.any():  # Unshifted norms store zeros, which would cost a launch.
+                module.bias = None
+            elif isinstance(module, RMSNorm):
+                module.register_forward_hook(add_norm_bias)
 
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
     ) -> Iterator[tuple[str, Tensor]]:
+        waiting: dict[str, Tensor] = {}  # A weight and its scale come in any order.
         for name, tensor in super().get_all_weights(model_config, model):
             module, _, kind = name.rpartition(".")
             if kind in ("weight_offset", "weight_zero_point"):
                 if tensor.any():
                     raise unsupported(model_config.model, f"asymmetric weights ({name})")
+            elif kind in STATIC_VECTORS and name not in self.tensors:
+                continue
+            elif kind in ("weight", "weight_scale") and module in self.widened:
+                waiting[name] = tensor
+                if f"{module}.weight" in waiting and f"{module}.weight_scale" in waiting:
+                    scale = waiting.pop(f"{module}.weight_scale").float().reshape(-1, 1)
+                    yield f"{module}.weight", waiting.pop(f"{module}.weight") * scale
             elif kind == "deq_scale" and tensor.dtype == torch.int64:
                 yield name, tensor.int().view(torch.float32)  # A float16 model stores the bits.
             elif kind in ("bias", "weight_scale") and f"{module}.deq_scale" in self.tensors:
                 continue
             elif not module.endswith("norm.module"):
                 yield name, tensor
+        if waiting:
+            raise ValueError(
+                f"{model_config.model} has {min(waiting)}, but not both the weight and the scale "
+                "of that layer. Download it again."
+            )
