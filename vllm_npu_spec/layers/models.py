@@ -26,6 +26,8 @@ from vllm.model_executor.models import (
     qwen3_moe,
 )
 
+from vllm_npu_spec.config.heads import aux_layers
+
 
 class Qwen2ForCausalLM(llama.LlamaForCausalLM):
     """Qwen2 is Llama with a bias on the query, key and value projections."""
@@ -99,6 +101,9 @@ class Eagle3Head(CompleteHead, llama_eagle3.Eagle3LlamaForCausalLM):
     """On dummy weights, vLLM would swap a draft vocabulary for the target's output layer."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        spec = vllm_config.speculative_config
+        if layers := aux_layers(spec):  # vLLM would take a speculators head to read three.
+            spec.draft_model_config.hf_config.num_aux_hidden_states = len(layers)
         llama_eagle3.Eagle3LlamaForCausalLM.__init__(self, vllm_config=vllm_config, prefix=prefix)
         self.has_own_lm_head = self.draft_id_to_target_id is not None
 
