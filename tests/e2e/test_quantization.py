@@ -10,54 +10,11 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.e2e.drafts import watch_drafts
-from tests.e2e.engine import (
-    DTYPE,
-    EXACT,
-    assert_best,
-    counters,
-    drafted_by,
-    engine,
-    generate,
-    greedy,
-    logits_of,
-    prompts_of,
-    run,
-    stats_of,
-)
+from tests.e2e.engine import DTYPE, counters, drafted_by, engine, generate, greedy
+from tests.e2e.w8a8 import assert_drafts_are_best, assert_matches, small_engine
 from tests.models import heads
 from tests.models.quantized import Source, compressed_tensors, edit_json, group, mixed, modelslim
 from tests.models.zoo import Checkpoint
-
-PROMPTS = prompts_of(1, 2, 3, 20)
-small_engine = partial(engine, batch_sizes=[4], max_num_batched_tokens=32, max_num_seqs=4)
-
-
-def assert_matches(llm, checkpoint, exact=EXACT):
-    """The last bit of a float can flip an activation's rounding, and the text after it drifts.
-
-    So some logprobs must be exact, which no other way of rounding achieves, and all be close.
-    """
-    errors = []
-    for prompt, result in zip(PROMPTS, run(llm, PROMPTS, greedy(8, logprobs=0)), strict=True):
-        output = result.outputs[0]
-        tokens = list(output.token_ids)
-        logits = logits_of(checkpoint.module, prompt, tokens)
-        if exact:
-            assert_best(logits, tokens, exact=False)
-        for token, found, row in zip(tokens, output.logprobs, logits.log_softmax(-1), strict=True):
-            errors.append(abs(found[token].logprob - row[token]))
-    errors = torch.stack(errors)
-    if exact:
-        assert (errors < 1e-4).sum() >= len(errors) / 4
-    assert errors.median() < (0.02 if exact else 0.15)
-    assert stats_of(llm)["replays"] > 0
-
-
-def assert_drafts_mostly_match(llm, reference, k):
-    states = [state for each in watch_drafts(llm, PROMPTS[1:], greedy(10)) for state in each]
-    right = [drafts == reference(text, k) for text, drafts in states]
-    assert sum(right) >= (0.8 if EXACT else 0.4) * len(right) > 0
 
 
 def assert_refused(checkpoint, words):
@@ -78,6 +35,7 @@ def test_modelslim_with_shifted_norms_and_itself_as_the_draft(zoo):
         assert accepted_share(llm) > 0.8
 
 
+@pytest.mark.slow
 def test_modelslim_from_the_old_exporter_with_a_float_draft(zoo):
     original = zoo.target("qwen2")
     target = modelslim(Source(zoo, original), lambda name: "W8A8", old_exporter=True)
@@ -104,7 +62,7 @@ def test_compressed_tensors_with_a_float_eagle3_head(zoo):
     head = heads.specforge(zoo, target)
     with small_engine(target, drafted_by(head, 2, "eagle3")) as llm:
         assert_matches(llm, target)
-        assert_drafts_mostly_match(llm, partial(head.module.drafts, target.module), 2)
+        assert_drafts_are_best(llm, partial(head.module.drafts, target.module), 2)
 
 
 def per_tensor_experts(source, **options):
@@ -119,7 +77,7 @@ def test_deepseek_with_mtp(zoo, export):
     target = export(Source(zoo, *zoo.with_mtp("deepseek")))
     with small_engine(target, {"method": "mtp", "num_speculative_tokens": 2}) as llm:
         assert_matches(llm, target)
-        assert_drafts_mostly_match(llm, partial(target.mtp.drafts, target.module), 2)
+        assert_drafts_are_best(llm, partial(target.mtp.drafts, target.module), 2)
 
 
 @pytest.mark.slow
@@ -132,19 +90,26 @@ def test_other_families_and_dtypes(zoo, family, dtype):
         assert_matches(llm, target, exact=dtype == "float32")
 
 
-def test_a_missing_scale_is_named(zoo):
-    target = compressed_tensors(Source(zoo, zoo.target("qwen3_moe")), group(["Linear"]))
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        ("mlp.experts.3.up_proj", "lacks a w13_weight_scale for model.layers.1.mlp.experts"),
+        ("self_attn.q_proj", "has model.layers.1.self_attn.q_proj.weight, but not both"),
+    ],
+)
+def test_a_missing_scale_is_named(zoo, layer, words):
+    source = Source(zoo, zoo.target("qwen3_moe"))
+    target = compressed_tensors(source, group(["Linear"]), ignore=["re:.*k_proj"])
     file = Path(target.path) / "model.safetensors"
     tensors = load_file(file)
-    del tensors["model.layers.1.mlp.experts.3.up_proj.weight_scale"]
+    del tensors[f"model.layers.1.{layer}.weight_scale"]
     save_file(tensors, file)
-    assert_refused(target, "lacks a w13_weight_scale for model.layers.1.mlp.experts")
+    assert_refused(target, words)
 
 
-def test_a_fused_layer_needs_one_scheme(zoo):
-    target = compressed_tensors(
-        Source(zoo, zoo.target()), group(["Linear"]), ignore=["re:.*k_proj"]
-    )
+def test_a_fused_layer_cannot_be_static_in_part(zoo):
+    static = group(["re:.*k_proj"], dynamic=False)
+    target = compressed_tensors(Source(zoo, zoo.target()), static, group(["Linear"]))
     assert_refused(target, "different schemes for the parts of model.layers.0.self_attn.qkv_proj")
 
 
@@ -177,7 +142,7 @@ def test_two_ranks(zoo, monkeypatch, case):
     with small_engine(target, spec, **options) as llm:
         assert_matches(llm, target)
         if spec:
-            assert_drafts_mostly_match(llm, partial(target.mtp.drafts, target.module), 2)
+            assert_drafts_are_best(llm, partial(target.mtp.drafts, target.module), 2)
 
 
 @pytest.mark.slow

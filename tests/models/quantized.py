@@ -41,6 +41,35 @@ class Experts(nn.ModuleList):
         return sum(share * expert(x) for share, expert in zip(shares, self, strict=True))
 
 
+def one_rank(name):
+    return 1
+
+
+def rounding_linear(name, weight, bias, step, offset, ranks=one_rank):
+    """A float layer that rounds its input to int8 steps. A `step` of None is dynamic."""
+
+    def rounded(x):
+        if step is not None:
+            return ((x / step + offset).round().clamp(-128, 127) - offset) * step
+        own = x.abs().amax(-1, keepdim=True) / 127
+        return (x / own).round() * own
+
+    def forward(x):
+        if name.endswith("kv_b_proj"):  # Absorbed attention multiplies by it in float.
+            return F.linear(x, weight)
+        # Each rank sees only its own columns of a row-parallel layer's input.
+        parts = x.chunk(ranks(name) if name.endswith(("o_proj", "down_proj")) else 1, -1)
+        return F.linear(torch.cat([rounded(part) for part in parts], -1), weight, bias)
+
+    return forward
+
+
+def split_experts(layers):
+    for layer in layers:
+        if stacked := getattr(layer.mlp, "experts", None):
+            layer.mlp.experts = Experts(map(Expert, stacked.gate_up_proj, stacked.down_proj))
+
+
 class Source:
     """A copy of a float model, with the range of each linear layer's input."""
 
@@ -53,9 +82,7 @@ class Source:
         # The layers under their names on disk, where an MTP module is one more layer.
         layers = nn.ModuleList([*self.target.model.layers, *(self.mtp.body.layers if mtp else [])])
         self.tree = nn.ModuleDict({"model": nn.ModuleDict({"layers": layers})})
-        for layer in layers:
-            if stacked := getattr(layer.mlp, "experts", None):
-                layer.mlp.experts = Experts(map(Expert, stacked.gate_up_proj, stacked.down_proj))
+        split_experts(layers)
         self.linears = {n: m for n, m in self.tree.named_modules() if isinstance(m, nn.Linear)}
         self.ranges = self._calibrate(texts)
 
@@ -94,22 +121,8 @@ class Source:
         return self
 
     def dequantize(self, name, weight, bias, step, offset, ranks):
-        """Turn a layer of the copy into the reference. A `step` of None is dynamic."""
-
-        def rounded(x):
-            if step is not None:
-                return ((x / step + offset).round().clamp(-128, 127) - offset) * step
-            own = x.abs().amax(-1, keepdim=True) / 127
-            return (x / own).round() * own
-
-        def forward(x):
-            if name.endswith("kv_b_proj"):  # Absorbed attention multiplies by it in float.
-                return F.linear(x, weight)
-            # Each rank sees only its own columns of a row-parallel layer's input.
-            parts = x.chunk(ranks(name) if name.endswith(("o_proj", "down_proj")) else 1, -1)
-            return F.linear(torch.cat([rounded(part) for part in parts], -1), weight, bias)
-
-        self.linears[name].forward = forward
+        """Turn a layer of the copy into the reference."""
+        self.linears[name].forward = rounding_linear(name, weight, bias, step, offset, ranks)
 
     def result(self):
         return Quantized(str(self.folder), self.target, self.mtp)
@@ -118,10 +131,6 @@ class Source:
 @dataclass(frozen=True)
 class Quantized(Checkpoint):
     mtp: nn.Module | None
-
-
-def one_rank(name):
-    return 1
 
 
 def modelslim_tensors(layer, kind, low, high, bits_in_int64):

@@ -1,0 +1,125 @@
+"""Checkpoints and heads load as their real tools wrote them. See tests/real_files/make.sh."""
+
+import shutil
+from functools import partial
+
+import huggingface_hub
+import pytest
+import torch
+
+from tests.e2e.drafts import watch_drafts
+from tests.e2e.engine import EXACT, drafted_by, greedy, run, stats_of
+from tests.e2e.margins import HALF_MARGIN
+from tests.e2e.w8a8 import assert_drafts_are_best, assert_matches, small_engine
+from tests.models.zoo import Checkpoint
+from tests.real_files import reference
+from tests.real_files.heads import NEW_TOKENS, TARGET, TARGET_REPOSITORY, K
+from tests.real_files.sources import FILES, recorded
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+# The plugin serves W8A8_MIX dynamically, and a part in float if it is fused with a float one.
+HOW_SERVED = {"msmodelslim-mix": dict(dynamic=True, unrounded=["model.layers.1.mlp.up_proj"])}
+
+
+def logprob_errors(llm, name, key):
+    """How far the engine is, on a fixed text, from what was recorded in the tool's environment."""
+    record = recorded(name)
+    (result,) = run(llm, [record["text"]], greedy(1, prompt_logprobs=0))
+    pairs = zip(record["text"][1:], result.prompt_logprobs[1:], strict=True)
+    found = torch.tensor([logprobs[token].logprob for token, logprobs in pairs])
+    return (found - torch.tensor(record[key])).abs()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llmcompressor-dynamic",
+        "llmcompressor-static",
+        slow("llmcompressor-glm-mtp"),
+        slow("llmcompressor-deepseek"),
+        "msmodelslim-dynamic",
+        "msmodelslim-static",
+        "msmodelslim-moe",
+        "msmodelslim-mix",
+        slow("msmodelslim-rotated"),
+        slow("msmodelslim-older"),
+    ],
+)
+def test_w8a8(name):
+    target = reference.load(FILES / name, **HOW_SERVED.get(name, {}))
+    with small_engine(target, target.mtp and {"method": "mtp", "num_speculative_tokens": 2}) as llm:
+        assert_matches(llm, target)
+        # The reference could share a misreading of the files, but the float model cannot.
+        assert logprob_errors(llm, name, "original").median() < 0.25
+        if "tool" in recorded(name):
+            assert logprob_errors(llm, name, "tool").median() < (1e-3 if EXACT else 0.1)
+        if target.mtp:
+            assert_drafts_are_best(llm, partial(target.mtp.drafts, target.module), 2)
+
+
+@pytest.mark.slow
+def test_biases_of_zero_are_not_added():
+    """The export has a bias for every norm, but shifts only the two of each layer."""
+    with small_engine(str(FILES / "msmodelslim-mix"), enforce_eager=True) as llm:
+        (names,) = llm.apply_model(lambda model: [name for name, _ in model.named_parameters()])
+    biased = {name.split(".")[-2] for name in names if name.endswith("norm.bias")}
+    assert biased == {"input_layernorm", "post_attention_layernorm"}
+
+
+def test_a_rotated_export_refuses_a_head():
+    spec = drafted_by(Checkpoint(str(FILES / "specforge-llama"), None), K, "eagle3")
+    deep_enough = {"hf_overrides": {"num_hidden_layers": 4}}  # for the layers that the head reads
+    target = str(FILES / "msmodelslim-rotated")
+    with pytest.raises(ValueError, match="is rotated"), small_engine(target, spec, **deep_enough):
+        pass
+
+
+@pytest.fixture
+def cached_target(tmp_path, monkeypatch):
+    """The target is in the hub's cache, as after a download, and the hub is off limits."""
+    repository, commit = tmp_path / f"models--{TARGET_REPOSITORY.replace('/', '--')}", "0" * 40
+    shutil.copytree(FILES / TARGET, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+def assert_recorded_drafts(drafts, passes):
+    """Once a near tie has gone the other way, the record does not tell the later drafts."""
+    assert len(drafts) == K
+    for draft, choices in zip(drafts, passes, strict=True):
+        assert dict(choices).get(draft, torch.inf) < (1e-3 if EXACT else HALF_MARGIN)
+        if draft != choices[0][0]:
+            break
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("speculators-llama", None),
+        slow("speculators-qwen3", None),
+        slow("speculators-two-layers", None),
+        ("specforge-llama", "eagle3"),
+        ("eagle-llama", "eagle"),
+    ],
+)
+def test_head_on_a_sharded_target(name, method, cached_target):
+    """A speculators head is the model, as in `vllm serve HEAD`, and names its target itself."""
+    head = Checkpoint(str(FILES / name), None)
+    model, spec = (str(FILES / TARGET), drafted_by(head, K, method)) if method else (head, None)
+    sizes = {"compilation_config": {"cudagraph_capture_sizes": [K + 1]}}
+    with small_engine(model, spec, **sizes) as llm:
+        assert logprob_errors(llm, TARGET, "original").max() < (1e-3 if EXACT else HALF_MARGIN)
+        for request in recorded(name)["requests"]:
+            prompt, params = (
+                request["prompt"],
+                greedy(NEW_TOKENS, allowed_token_ids=[request["token"]]),
+            )
+            (history,) = watch_drafts(llm, [prompt], params)
+            by_count = {len(text) - len(prompt): drafts for text, drafts in history}
+            counts = [count for count in by_count if count <= NEW_TOKENS]  # The device runs ahead.
+            assert len(counts) >= 2
+            for count in counts:
+                assert_recorded_drafts(by_count[count], request["steps"][count - 1])
+        assert stats_of(llm)["replays"] > 0

@@ -1,0 +1,28 @@
+apiversion: modelslim_v1
+spec:
+  process:
+  - type: iter_smooth
+    symmetric: false
+    enable_subgraph_type:
+    - norm-linear
+  - type: linear_quant
+    qconfig:
+      act:
+        scope: per_tensor
+        dtype: int8
+        symmetric: false
+        method: minmax
+      weight:
+        scope: per_channel
+        dtype: int8
+        symmetric: true
+        method: minmax
+  dataset: calibration.json
+  save:
+  - type: ascendv1_saver
+metadata:
+  config_id: Unknown
+  score: 100.0
+  label: {}
+  verified_model_types: []
+  verified_tags: {}
