@@ -180,7 +180,8 @@ def test_half_precision_stays_within_its_margin(zoo, monkeypatch, planted):
 
         # A drafter that lost one norm's weights is still mostly right, and the text wholly.
         worker_of(llm).runner.step.proposer.model.model.norm.weight.data.fill_(1)
-        assert_greedy(target, prompts, generate(llm, prompts, greedy(30)), exact=False)
+        prompts = prompts_of(3, 4, 5, 6)
+        assert_greedy(target, prompts, generate(llm, prompts, greedy(60)), exact=False)
         with pytest.raises(AssertionError, match="rejected, against the reference drafter"):
             assert_all_accepted(llm, exact=False)
 
