@@ -12,7 +12,6 @@ from vllm_npu_spec.cli.check.probes.compare import (
     compare,
     compare_kernel,
     error_of,
-    in_float32,
     new_graph,
     on_device,
     on_host,
@@ -42,7 +41,8 @@ def dense_attention() -> str:
     query, key, value = randn(146, 4, 192), randn(146, 4, 192), randn(146, 4, 128)
     layout, host_layout = Layout.of(lens, DEVICE.upload), Layout.of(lens, torch.from_numpy)
     q, k, v = on_device((query, key, value))
-    want = partial(REFERENCE.causal_attention, *in_float32((query, key, value)), host_layout, scale)
+    floats = query.float(), key.float(), value.float()
+    want = partial(REFERENCE.causal_attention, *floats, host_layout, scale)
     causal = compare(lambda _: DEVICE.kernels.causal_attention(q, k, v, layout, scale), want)
     inputs = query[:20], key, value, scale
     return remark(
