@@ -1,9 +1,8 @@
 """vLLM's worker interface: load, size the cache, capture, execute."""
 
-from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,6 +23,7 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunne
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_npu_spec.config.calls import REFUSED_METHODS, refuse
+from vllm_npu_spec.config.graphs import spare_blocks
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.registration import register_with_vllm
@@ -44,7 +44,7 @@ class Worker(WorkerBase):
     pin_lora = staticmethod(partial(refuse, "pin_lora"))
     extend_kv_cache = staticmethod(partial(refuse, "extend_kv_cache"))
 
-    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+    def __getattr__(self, name: str) -> Any:
         """Refusals are not methods, so that a user's `--worker-extension-cls` may define them."""
         if name not in REFUSED_METHODS:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
@@ -101,7 +101,7 @@ class Worker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         assert len(kv_cache_config.kv_cache_groups) == 1, "all layers share one block table"
-        spare = get_device().spare_blocks(self.scheduler_config.max_num_seqs)
+        spare = spare_blocks(self.vllm_config, get_device())
         self.cache.allocate(kv_cache_config.num_blocks, spare)
 
     @torch.inference_mode()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.cuda_interpreted.inputs import layout_of, paged
+from tests.sampling import assert_samples_as_the_reference
 from vllm_npu_spec.devices.cuda.kernels import CudaKernels
 from vllm_npu_spec.devices.graph import GraphParams, Workspace
 from vllm_npu_spec.devices.kernels import Kernels
@@ -164,19 +165,6 @@ def test_experts(tokens, first, local, dtype):
     assert_close(CUDA.pack_experts(*packed)(*args), REFERENCE.pack_experts(*packed)(*args), dtype)
 
 
-def test_top_k_top_p():
-    torch.manual_seed(0)
-    vocab = 8300  # two tiles
-    rows = [(vocab, 1.0), (1, 1.0), (7, 1.0), (vocab, 0.8), (20, 0.6), (vocab, 1e-9), (40, 1.0)]
-    k, p = (torch.tensor(column, device=DEVICE) for column in zip(*rows, strict=True))
-    logits = 3 * torch.randn(len(rows), vocab, device=DEVICE)
-    logits[4] -= 50
-    logits[6, 5:] = -torch.inf  # A grammar leaves fewer than k.
-    expected = REFERENCE.top_k_top_p(logits.clone(), k.int(), p)
-    assert torch.equal(CUDA.top_k_top_p(logits, k.int(), p), expected)
-
-
-def test_top_k_top_p_keeps_ties():
-    logits = torch.tensor([[0.0, -1.0, 1.0, -0.0]] * 2, device=DEVICE)
-    k, p = torch.tensor([2, 4], device=DEVICE).int(), torch.tensor([1.0, 0.6], device=DEVICE)
-    assert CUDA.top_k_top_p(logits, k, p).tolist() == [[0.0, -torch.inf, 1.0, 0.0]] * 2
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_cut_offs_and_draws(dtype):
+    assert_samples_as_the_reference(CUDA, dtype, DEVICE, vocab=8300)  # two tiles

@@ -9,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.cuda_interpreted.inputs import layout_of, paged
 from vllm_npu_spec.devices.cuda.kernels import CudaKernels
+from vllm_npu_spec.devices.sampling import Settings
 
 CUDA = CudaKernels(processors=132)
 SHARED_BYTES = 99 << 10  # the least that a block may have on any card since Ampere
@@ -79,6 +80,8 @@ def test_experts(compiled):
     assert compiled == {"_grouped_linear"}
 
 
-def test_top_k_top_p(compiled):
-    CUDA.top_k_top_p(torch.empty(4, 128256), empty(4, dtype=torch.int32), torch.empty(4))
-    assert compiled == {"_top_k_top_p"}
+def test_sampling(compiled):
+    logits, settings = empty(4, 128256), Settings(*torch.empty(4, 4).unbind(1))
+    for floors in CUDA.floors(logits, settings, None), None:
+        CUDA.draw(logits, settings, floors, empty(4, dtype=torch.int64))
+    assert compiled == {"_floors", "_draw"}

@@ -8,6 +8,7 @@ import torch
 from tests.cuda_interpreted.compare import REFERENCE, assert_close, paged_call, randn
 from vllm_npu_spec.devices.cuda.device import CudaDevice
 from vllm_npu_spec.devices.graph import ROLES, GraphParams, Workspace
+from vllm_npu_spec.devices.sampling import Settings
 
 
 @pytest.mark.parametrize("dtype", CudaDevice.dtypes, ids=str)
@@ -18,7 +19,8 @@ def test_a_replay_reads_new_lengths_and_inputs(dtype):
     packed = randn(4, 32, 16, dtype=dtype) / 4, randn(4, 16, 16, dtype=dtype) / 4, 0, 4
     x, logits = randn(8, 16, dtype=dtype), torch.randn(8, 100, device="cuda")
     weights, ids = torch.rand(8, 4, device="cuda").topk(2)
-    ids, k, p = ids.int(), torch.full_like(ids[:, 0], 9).int(), weights[:, 0]
+    ids, keys = ids.int(), torch.arange(8, device="cuda")
+    settings = Settings(*torch.tensor([[0.8, 0, 9, 0.7]] * 8, device="cuda").unbind(1))
 
     def step(kernels, experts, params):
         attend = kernels.plan_attention(replace(span, params=params.get("target")))
@@ -27,7 +29,7 @@ def test_a_replay_reads_new_lengths_and_inputs(dtype):
             attend(query, cache, scale, with_lse=True),
             kernels.causal_attention(query, query, query, span.layout, scale),
             experts(x, weights, ids),
-            kernels.top_k_top_p(logits.clone(), k, p),
+            kernels.draw(logits, settings, kernels.floors(logits, settings, None), keys),
         )
 
     graph = device.new_graph({role: GraphParams(Workspace()) for role in ROLES})

@@ -4,10 +4,13 @@ from functools import partial
 from itertools import count
 
 import torch
+from vllm import SamplingParams
 from vllm.inputs import TokensPrompt
 
-from tests.e2e.engine import EXACT, logits_along
+from tests.e2e.engine import EXACT, assert_best, logits_along
 from tests.e2e.margins import HALF_MARGIN, gaps_to_best, least_over_routings
+from tests.e2e.oracle import assert_drawn, process
+from vllm_npu_spec.spec_decode.proposer import CANDIDATES
 
 _ids = count()
 
@@ -76,3 +79,22 @@ def assert_drafts_match(histories, reference, k, exact=EXACT):
     assert_best_drafts(histories, reference, k, exact)
     lengths = [torch.tensor([len(text) for text, _ in history]) for history in histories]
     assert {gain for each in lengths for gain in each.diff().tolist()} >= set(range(1, k + 2))
+
+
+def assert_drafts_are_drawn(text, drafts, drafter, params):
+    """As the target's noise and the request's cut-offs pick among the drafter's best tokens.
+
+    `drafter(text, drafts)` gives the reference's logits before each draft.
+    """
+    logits = drafter(text, drafts)
+    if not params.temperature:
+        return assert_best(logits, drafts)
+    names = "temperature", "top_k", "top_p", "min_p"
+    cut_offs = SamplingParams(**{name: getattr(params, name) for name in names})
+
+    def kept(leeway):
+        floor = logits.topk(CANDIDATES).values[:, -1:] - leeway * HALF_MARGIN
+        rows = logits.masked_fill(logits < floor, -torch.inf)
+        return torch.stack([process(row, text, [], cut_offs, leeway) for row in rows])
+
+    assert_drawn(drafts, params.seed, len(text), *(kept(0 if EXACT else x) for x in (1, -1)))

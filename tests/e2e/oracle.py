@@ -1,6 +1,7 @@
 """What the target alone would sample: vLLM's options in a few lines, on transformers' logits."""
 
 import torch
+import torch.nn.functional as F
 from transformers import (
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
@@ -8,15 +9,20 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from tests.e2e.engine import assert_best, logits_of
+from tests.e2e.engine import EXACT, assert_best, assert_no_gaps, logits_of
+from tests.e2e.margins import HALF_MARGIN
 from tests.models.targets import EOS, VOCAB, make_tokenizer
-from vllm_npu_spec.sampling import noise
+from vllm_npu_spec.devices import noise
 
 TOKENIZER = make_tokenizer()
 
 
-def process(logits, prompt, output, params):
-    """The logits [vocab] that the token after `output` is drawn from."""
+def process(logits, prompt, output, params, leeway=0):
+    """The logits [vocab] that the token after `output` is drawn from.
+
+    Rounding can move a token across a cut-off. A `leeway` of 1 keeps all that may stay, and one of
+    -1 only those that must.
+    """
     logits = logits.clone()
     if params.allowed_token_ids:
         logits[[t for t in range(VOCAB) if t not in params.allowed_token_ids]] = -torch.inf
@@ -33,23 +39,52 @@ def process(logits, prompt, output, params):
             # vLLM bans the spaced form only if it has as many tokens, which bytes never do.
             if len(rest) < len(word) and output[len(output) - len(rest) :] == rest:
                 logits[0, last] = -torch.inf
-    if params.temperature:
-        logits = MinPLogitsWarper(params.min_p)(text, logits / params.temperature)
-        logits = TopKLogitsWarper(params.top_k if params.top_k > 0 else VOCAB)(text, logits)
-        logits = TopPLogitsWarper(params.top_p)(text, logits)
-    return logits[0]
+    if not params.temperature:
+        return logits[0]
+    top_p = params.top_p if params.top_p == 1 else min(1, max(0, params.top_p + 0.1 * leeway))
+    scaled = logits / params.temperature
+    kept = MinPLogitsWarper(params.min_p)(text, scaled)
+    kept = TopKLogitsWarper(params.top_k if params.top_k > 0 else VOCAB)(text, kept)
+    kept = TopPLogitsWarper(float(top_p))(text, kept)
+    if not leeway or torch.equal(kept, scaled):
+        return kept[0]
+    floor = kept[kept > -torch.inf].min() - leeway * HALF_MARGIN / params.temperature
+    return scaled[0].masked_fill(scaled[0] < floor, -torch.inf)
 
 
-def processed_logits(checkpoint, prompt, output, params):
-    raw = logits_of(checkpoint.module, prompt, output)
-    return torch.stack([process(row, prompt, output[:i], params) for i, row in enumerate(raw)])
+def processed_logits(checkpoint, prompt, output, params, leeway=0):
+    raw = enumerate(logits_of(checkpoint.module, prompt, output))
+    return torch.stack([process(row, prompt, output[:i], params, leeway) for i, row in raw])
+
+
+def merits(logits, seed, positions):
+    """Of each block [n, blocks] and of each token in its block [n, blocks, 128], with the noise."""
+    blocks = F.pad(logits, (0, -logits.shape[1] % 128), value=-torch.inf).unflatten(1, (-1, 128))
+    keys = noise.keys(torch.tensor([noise.seed_words(seed)]), positions)
+    gumbel = noise.gumbel(keys, torch.arange(128 + blocks.shape[1]))
+    return blocks.logsumexp(-1) + gumbel[:, 128:], blocks + gumbel[:, None, :128]
+
+
+def assert_drawn(tokens, seed, first_position, most, least):
+    """Each token is in the block that the noise picks, and is the one that it picks there.
+
+    `most` and `least` are the logits with the most and the fewest tokens that cut-offs may leave.
+    """
+    places, tokens = torch.arange(len(tokens)), torch.tensor(tokens)
+    (outer, inner), (outer_rivals, inner_rivals) = (
+        merits(logits, seed, places + first_position) for logits in (most, least)
+    )
+    block, offset = tokens // 128, tokens % 128
+    assert_no_gaps((outer_rivals.amax(-1) - outer[places, block]).clamp(min=0), EXACT)
+    gaps = inner_rivals[places, block].amax(-1) - inner[places, block, offset]
+    assert_no_gaps(gaps.clamp(min=0), EXACT)  # A token that cannot have stayed gives NaN or inf.
 
 
 def assert_sampled(checkpoint, prompt, output, params, seed=None):
     """Greedy or seeded, each token is the one that the target alone would give."""
-    logits = processed_logits(checkpoint, prompt, output, params)
-    if params.temperature:
-        positions = torch.arange(len(output)) + len(prompt)
-        keys = noise.keys(torch.tensor(params.seed if seed is None else seed), positions)
-        logits = logits + noise.gumbel(keys[:, None] ^ noise.mix(torch.arange(VOCAB)))
-    assert_best(logits, output)
+    most = least = processed_logits(checkpoint, prompt, output, params)
+    if not params.temperature:
+        return assert_best(most, output)
+    if not EXACT:
+        most, least = (processed_logits(checkpoint, prompt, output, params, x) for x in (1, -1))
+    assert_drawn(output, params.seed if seed is None else seed, len(prompt), most, least)

@@ -1,4 +1,4 @@
-"""`vllm serve` with a drafter and no tuning flag, as in the README, and every route of that server."""
+"""`vllm serve` with a drafter and no tuning flag, as in the README, and each of its routes."""
 
 import json
 

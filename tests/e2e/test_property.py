@@ -10,7 +10,17 @@ from vllm.exceptions import VLLMValidationError
 from vllm.inputs import TokensPrompt
 from vllm.v1.serial_utils import MsgpackEncoder
 
-from tests.e2e.engine import BLOCK, counters, drafted_by, engine, with_good_drafter, worker_of
+from tests.e2e.drafts import assert_drafts_are_drawn, read_rows
+from tests.e2e.engine import (
+    BLOCK,
+    counters,
+    drafted_by,
+    engine,
+    good_drafter_logits,
+    stats_of,
+    with_good_drafter,
+    worker_of,
+)
 from tests.e2e.oracle import TOKENIZER, assert_sampled
 from tests.e2e.workload import EXTREMES, assert_right_length, random_options, random_prompt
 from tests.models.targets import VOCAB
@@ -38,10 +48,11 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
         num_gpu_blocks_override=6,
         async_scheduling=seed % 4 != 2,
     )
-    with engine(target, spec, [rng.randint(1, 3), 4], **options) as llm:
+    with engine(target, spec, [rng.randint(1, 3), 5], **options) as llm:
         core, live, checked = llm.llm_engine, {}, 0
         pool = core.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
         free_blocks, sent = pool.get_num_free_blocks(), 0
+        drafter, worker, rides, ridden = good_drafter_logits(zoo, family), worker_of(llm), 0, 0
 
         def wants_more():  # When the cache runs out is chance, and differs between devices.
             return sent < (50 if preemptions(llm) else 200)
@@ -66,9 +77,16 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
                     assert_sampled(target, prompt, output, params)
                     assert_right_length(prompt, output, params, MAX_LEN)
                     checked += 1
+            if rides < (rides := stats_of(llm)["prefill_replays"]):
+                for name, (text, drafts) in read_rows(worker).items():
+                    if drafts:
+                        assert_drafts_are_drawn(
+                            text, drafts, drafter, worker.runner.requests[name].params
+                        )
+                        ridden += 1
         for _ in range(3):  # The step in flight, and the notice of the last finished requests.
             core.engine_core.get_output()
-        assert not live and checked > 30
+        assert not live and checked > 30 and ridden > 0
         assert pool.get_num_free_blocks() == free_blocks
         assert not worker_of(llm).runner.requests
         assert counters(llm)[1][0] > 0

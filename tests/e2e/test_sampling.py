@@ -11,6 +11,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from tests.e2e.engine import (
+    DEVICE,
     EXACT,
     assert_greedy,
     counters,
@@ -22,9 +23,12 @@ from tests.e2e.engine import (
     prompts_of,
     run,
     stats_of,
+    worker_of,
 )
 from tests.e2e.oracle import TOKENIZER, assert_sampled, processed_logits
 from tests.models.targets import EOS
+from vllm_npu_spec.sampling import sampler, variant
+from vllm_npu_spec.sampling.variant import Variant
 
 LETTERS = TOKENIZER.encode("abc")
 CLOSE = {"atol": 2e-3 if EXACT else 0.4, "rtol": 0}
@@ -37,9 +41,6 @@ OPTIONS = [
     dict(temperature=0, frequency_penalty=-0.4, logit_bias={7: 4.0, 9: -100.0}),
     dict(temperature=1.0, seed=2, allowed_token_ids=LETTERS, bad_words=["ab", "cca", "aaa"]),
     dict(temperature=0, logit_bias={EOS: 50.0, 5: 60.0}, min_tokens=6, stop_token_ids=[5]),
-]
-# Rounding can move a token across a cut-off, so only float32 has one right answer for these.
-CUT_OFFS = [
     dict(temperature=0.7, seed=3, top_k=4),
     dict(temperature=1.5, seed=4, top_p=0.6),
     dict(temperature=1.5, seed=2**40, min_p=0.2, presence_penalty=1.0),
@@ -53,8 +54,7 @@ SCHEMA = {
 
 
 def mixed_requests():
-    options = OPTIONS + CUT_OFFS * EXACT
-    params = [SamplingParams(max_tokens=20, **each) for each in options]
+    params = [SamplingParams(max_tokens=20, **each) for each in OPTIONS]
     return prompts_of(*range(3, 3 + len(params))), params
 
 
@@ -116,7 +116,9 @@ class TestWithANoisyDraft:
         params = BeamSearchParams(beam_width=3, max_tokens=4, ignore_eos=True)
         best = llm.beam_search([{"prompt_token_ids": prompt}], params)[0].sequences[0]
         assert best.cum_logprob == pytest.approx(beams[0][0], abs=4 * CLOSE["atol"])
-        assert not EXACT or best.tokens[len(prompt) :] == beams[0][1]
+        found = best.tokens[len(prompt) :]
+        scores = logits_of(module, prompt, found).log_softmax(-1)[range(4), found]
+        assert float(scores.sum()) == pytest.approx(beams[0][0], abs=2 * CLOSE["atol"])
 
     def test_a_refused_request_harms_no_other(self, zoo, llm):
         prompts = prompts_of(4)
@@ -137,7 +139,7 @@ def test_a_seed_gives_one_text_whatever_the_drafter(zoo, drafter):
         together, alone = generate(llm, prompts, params), generate(llm, prompts[1:2], params[1:2])
     for request in zip(prompts, together, params, strict=True):
         assert_sampled(zoo.target(), *request)
-    assert not EXACT or alone[0] == together[1]
+    assert_sampled(zoo.target(), prompts[1], alone[0], params[1])
 
 
 def assert_entries(entries, row):
@@ -145,6 +147,40 @@ def assert_entries(entries, row):
     torch.testing.assert_close(
         actual.clamp(min=-9999), row[list(entries)].clamp(min=-9999), **CLOSE
     )
+
+
+def test_each_variant_of_the_sampler_gives_the_same_text(zoo, monkeypatch):
+    """With every variant captured, as for a real vocabulary, and the draws taken in parts."""
+    monkeypatch.setattr(variant, "MANY_LOGITS", 0)
+    monkeypatch.setattr(sampler, "DRAWS_AT_A_TIME", 5)
+    grammar = dict(structured_outputs=StructuredOutputsParams(regex="[a-c]{12}"))
+    neighbours = [
+        (dict(), Variant.RANDOM),
+        (dict(top_k=9, top_p=0.9), Variant.SHORTLIST),
+        (dict(min_p=0.1), Variant.SHORTLIST),
+        (dict(top_k=65), Variant.SORT),
+        (dict(top_p=0.9), Variant.SORT),
+        (dict(logprobs=2), Variant.SHORTLIST | Variant.LOGPROBS),
+        (dict(logprobs=2, top_p=0.9), Variant.SORT | Variant.LOGPROBS),
+        (dict(presence_penalty=1.0), Variant.FULL),
+        (grammar, Variant.FULL),
+    ]
+    target, prompts = zoo.target(), prompts_of(1, 1)
+    with engine(target, drafted_by(zoo.noisy(), 3), batch_sizes=[2]) as llm:
+        graphs, used = worker_of(llm).runner.launcher.graphs, set()
+        replay = graphs.replay
+        graphs.replay = lambda key: used.add(key.variant) or replay(key)
+        for options, expected in neighbours:
+            used.clear()
+            params = [
+                SamplingParams(seed=3, max_tokens=8, ignore_eos=True, **x) for x in ({}, options)
+            ]
+            plain, other = generate(llm, prompts, params)
+            assert_sampled(target, prompts[0], plain, params[0])
+            if options is grammar:
+                params[1] = SamplingParams(seed=3, allowed_token_ids=LETTERS)
+            assert_sampled(target, prompts[1], other, params[1])
+            assert max(used) == (expected if "npu" in DEVICE else expected | Variant.SORT)
 
 
 @pytest.mark.parametrize("kind", ["logprobs", "logits"])
@@ -163,9 +199,12 @@ def test_logprobs(zoo, stage, kind):
         values = logits if kind == "logits" else logits.log_softmax(-1)
         for token, entries, row in zip(tokens, reported, values, strict=True):
             assert_entries(entries, row)
-            if EXACT:
-                assert set(entries) == {token, *row.topk(best).indices.tolist()}
-                assert entries[token].rank == (row >= row[token]).sum()
+            top, margin = row.topk(best).values, CLOSE["atol"]
+            listed = row[list(entries)].topk(best).values
+            assert token in entries and len(entries) <= best + 1
+            torch.testing.assert_close(listed, top, **CLOSE)
+            fewest, most = ((row >= row[token] + x).sum() for x in (margin, -margin))
+            assert max(fewest, 1) <= entries[token].rank <= most
 
     for prompt, result in zip(prompts, results, strict=True):
         output = list(result.outputs[0].token_ids)
@@ -234,7 +273,7 @@ def test_samples_follow_the_targets_distribution(zoo, biased):
         }
 
     rule = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.4, 0.16]}
-    spec = drafted_by(target, 2, **(rule if biased else {}))
+    spec = drafted_by(zoo.noisy(), 2, **(rule if biased else {}))
     with engine(target, spec, batch_sizes=[64], max_num_seqs=64) as llm:
         params = [SamplingParams(seed=seed, **options) for seed in range(samples)]
         seen = Counter(map(tuple, generate(llm, [prompt] * samples, params)))

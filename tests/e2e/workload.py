@@ -4,7 +4,6 @@ import string
 
 from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsParams
 
-from tests.e2e.engine import EXACT
 from tests.models.targets import EOS, EXTRA_TOKEN, VOCAB
 
 INF, NAN = float("inf"), float("nan")
@@ -48,7 +47,7 @@ def random_options(rng):
     ]
     if rng.random() < 0.4:
         options |= {"temperature": rng.choice([1.0, 1.4]), "seed": rng.getrandbits(62)}
-        extras += [{"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}] * EXACT
+        extras += [{"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}]
     for extra in rng.sample(extras, rng.choice([0, 0, 1, 3])):
         options |= extra
     return options

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.sampling import assert_samples_as_the_reference
 from vllm_npu_spec.devices.cpu.device import CpuDevice
 from vllm_npu_spec.devices.kernels import Kernels
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
@@ -142,13 +143,17 @@ def test_graphs_that_share_memory_follow_their_inputs(cpu):
         assert_close(results[depth], work(depth), rtol=0, atol=0)
 
 
-def test_top_k_and_top_p(cpu):
-    logits = 3 * torch.randn(7, 500)
-    logits[5, 10:] = -torch.inf
-    k = torch.tensor([500, 1, 20, 500, 40, 30, 500], dtype=torch.int32)
-    p = torch.tensor([1, 1, 1, 0.9, 0.5, 0.99, 1e-9])
-    expected = REFERENCE.top_k_top_p(logits.clone(), k, p)
-    assert torch.equal(cpu.kernels.top_k_top_p(logits, k, p), expected)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_cut_offs_and_draws(cpu, dtype):
+    assert_samples_as_the_reference(cpu.kernels, dtype, "cpu", vocab=1000)
+
+
+def test_the_longest_match(cpu):
+    tokens, rows = torch.randint(3, (9, 40), dtype=torch.int32), torch.arange(8).flip(0)
+    last = torch.tensor([0, 1, 2, 3, 5, 9, 20, 39])
+    for most in (1, 4):
+        expected = REFERENCE.longest_match(tokens, rows, last, most)
+        assert_close(cpu.kernels.longest_match(tokens, rows, last, most), expected)
 
 
 def test_misfits_raise_rather_than_read_other_memory(cpu):

@@ -1,5 +1,6 @@
 """One forward pass of a model over the paged cache."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from vllm_npu_spec.attention.context_parallel import Shard
 from vllm_npu_spec.attention.gqa import GqaBackend
 from vllm_npu_spec.attention.metadata import Metadata, Paging
 from vllm_npu_spec.attention.mla import HISTORY_CHUNK, LatentAttention
+from vllm_npu_spec.devices import lookup
 from vllm_npu_spec.devices.graph import Role, RoleParams
 from vllm_npu_spec.devices.span import Bounds, Layout
 from vllm_npu_spec.state.batch import Batch
@@ -41,7 +43,7 @@ class Forward:
         # A batch is ordered so that the requests which the backend takes as decodes come first.
         longest = max(1, self.max_decode_query - ends.slack)
         short = sum(n <= longest for n in layout.host_lens[batch.num_decodes :])
-        return Metadata.derive(
+        meta = Metadata.derive(
             Paging(block_size, max_len, self.shard),
             self.rows.block_table[batch.rows],
             layout,
@@ -50,11 +52,16 @@ class Forward:
             num_paged=batch.num_decodes + short,
             params=params.get(self.role),
         )
+        if layout is batch.layout:
+            return meta
+        # This pass reaches past the slots, where the next slot of a prompt stores the real keys.
+        beyond = meta.positions >= batch.field("stop")[layout.owner]
+        return replace(meta, slots=meta.slots.masked_fill(beyond, -1))
 
     def tokens(self, batch: Batch, meta: Metadata, ahead: int = 0) -> Tensor:
         """[T]: the rows' tokens at the pass's positions, or `ahead` of them."""
         positions = meta.positions + ahead if ahead else meta.positions
-        return self.rows.tokens[batch.rows[meta.span.layout.owner], positions]
+        return lookup.read(self.rows.tokens, batch.rows[meta.span.layout.owner], positions)
 
     def __call__(self, meta: Metadata, input_ids: Tensor, **inputs: Tensor) -> Any:
         with override_forward_context(create_forward_context(meta, self.config)):

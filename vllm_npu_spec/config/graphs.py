@@ -6,6 +6,10 @@ from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
 
 DEFAULT_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+ARRIVAL_TOKENS, ARRIVALS = 64, 4  # A full batch leaves room in its graphs for so many new prompts.
+# Each slot of a riding prompt reads the keys before it. Past so many extra reads, an eager step,
+# which reads them once, is the faster.
+REREAD_TOKENS = 1 << 17
 
 
 def settle_graphs(config: VllmConfig, device: Device) -> None:
@@ -25,12 +29,19 @@ def settle_graphs(config: VllmConfig, device: Device) -> None:
 
     width, limits = config.num_speculative_tokens + 1, config.scheduler_config
     most = max(1, min(limits.max_num_seqs, limits.max_num_batched_tokens // width))
-    sizes = sorted({min(size, most) for size in _requested_batch_sizes(config, device, width)})
+    requested = _requested_batch_sizes(config, device, width)
+    sizes = sorted({min(size, most) for size in requested})
+    slots = sizes[-1]
+    if compilation.decode_cudagraph_capture_request_sizes or compilation.cudagraph_capture_sizes:
+        slots = max(slots, (compilation.max_decode_cudagraph_capture_tokens or 0) // width)
+    else:
+        room = ARRIVAL_TOKENS * min(ARRIVALS, most - 1) // width
+        slots = max(slots, min(max(requested), most + room, limits.max_num_batched_tokens // width))
     # vLLM has several ways to give sizes. Leave the one that counts requests; it derives the rest.
     compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
     compilation.decode_cudagraph_capture_request_sizes = sizes
     compilation.max_decode_cudagraph_capture_requests = sizes[-1]
-    compilation.max_decode_cudagraph_capture_tokens = sizes[-1] * width
+    compilation.max_decode_cudagraph_capture_tokens = slots * width
 
 
 def _requested_batch_sizes(config: VllmConfig, device: Device, width: int) -> list[int]:
@@ -45,11 +56,25 @@ def _requested_batch_sizes(config: VllmConfig, device: Device, width: int) -> li
         compilation.max_decode_cudagraph_capture_tokens or compilation.max_cudagraph_capture_size
     )
     largest = compilation.max_decode_cudagraph_capture_requests or -(-(tokens or 0) // width)
-    largest = largest or device.max_graph_requests
+    largest = largest or max(device.max_graph_requests, device.max_graph_tokens // width)
     return [*(size for size in DEFAULT_BATCH_SIZES if size < largest), largest]
 
 
 def captured_batch_sizes(config: VllmConfig) -> list[int]:
+    """In slots. vLLM's list ends at `max_num_seqs`; the larger ones have room for prompts."""
     compilation = config.compilation_config
-    eager = compilation.cudagraph_mode is CUDAGraphMode.NONE
-    return [] if eager else compilation.decode_cudagraph_capture_request_sizes
+    if compilation.cudagraph_mode is CUDAGraphMode.NONE:
+        return []
+    sizes = compilation.decode_cudagraph_capture_request_sizes
+    slots = compilation.max_decode_cudagraph_capture_tokens // (config.num_speculative_tokens + 1)
+    return sorted({*sizes, *(n for n in (*DEFAULT_BATCH_SIZES, slots) if sizes[-1] < n <= slots)})
+
+
+def most_slots(config: VllmConfig) -> int:
+    return max([config.scheduler_config.max_num_seqs, *captured_batch_sizes(config)])
+
+
+def spare_blocks(config: VllmConfig, device: Device) -> int:
+    riding = max(captured_batch_sizes(config), default=0) * config.model_config.max_model_len
+    reread = min(REREAD_TOKENS, riding) // config.cache_config.block_size
+    return device.spare_blocks(most_slots(config), reread)

@@ -28,6 +28,7 @@ SUPPORTED_FIELDS = {
     "draft_tensor_parallel_size",
     "draft_decode_context_parallel_size",
     "use_local_argmax_reduction",  # always on; the drafts are the same either way
+    "draft_sample_method",  # Either way, drafts share the target's noise.
     "rejection_sample_method",
     "synthetic_acceptance_rates",
     "synthetic_acceptance_length",
@@ -49,7 +50,6 @@ REFUSED_FIELDS = {
     "index_share_for_mtp_iteration",
     "draft_lm_head_quantization",
     "parallel_drafting",
-    "draft_sample_method",
     "enable_adaptive_verification",
     "prefill_context_kv_only",
     "speculator_options",

@@ -17,6 +17,7 @@ GIB = 1 << 30
 
 class Accelerator(Device):
     max_graph_requests = 128
+    max_graph_tokens = 512
     _free_at_start: int | None = None
     _pool: Any = None
 

@@ -47,7 +47,9 @@ class Device(ABC):
     ray_resource = "GPU"  # Ray numbers only accelerators, so CPU workers use logical GPUs.
     block_size: int  # tokens a page, unless the user picks another of `block_sizes`
     block_sizes: tuple[int, ...]
-    max_graph_requests: int  # the largest batch that is captured by default
+    # By default, the largest graph has this many slots or this many tokens, whichever is more.
+    max_graph_requests: int
+    max_graph_tokens = 0
     # Set where attention takes its lengths from the host: the cap on a decode's query rows.
     max_decode_rows: int | None = None
 
@@ -74,8 +76,11 @@ class Device(ABC):
     def check_model(self, shape: ModelShape) -> None:  # noqa: B027
         """Raise ValueError for a model that the kernels cannot serve."""
 
-    def spare_blocks(self, max_requests: int) -> int:
-        """How many blocks a cache tensor must show beyond those that the scheduler hands out."""
+    def spare_blocks(self, slots: int, reread: int) -> int:
+        """How many blocks a cache tensor must show beyond those that the scheduler hands out.
+
+        A batch has at most so many `slots`, which read `reread` blocks more than once.
+        """
         return 0
 
     @abstractmethod

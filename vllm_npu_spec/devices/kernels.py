@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_npu_spec.devices import int8, reference
+from vllm_npu_spec.devices import int8, lookup, reference, sampling
 from vllm_npu_spec.devices.int8 import Int8Weight
+from vllm_npu_spec.devices.sampling import Settings
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
 
 Linear = Callable[[Tensor, Tensor | None], Tensor]  # (input [T, in], bias) -> [T, out]
@@ -61,6 +62,8 @@ class PagedAttention:
 
 
 class Kernels:
+    skips_rows = False  # `floors` spends no time on a row that has no cut-off
+
     def plan_attention(self, span: Span) -> PagedAttention:
         return PagedAttention(span)
 
@@ -145,8 +148,33 @@ class Kernels:
     ) -> Experts:
         return partial(int8.experts, self.int8_product, gate_up, down, first)
 
-    def top_k_top_p(self, logits: Tensor, k: Tensor, p: Tensor) -> Tensor:
-        """Set what each row's k (int32) and p exclude to -inf. May overwrite `logits`."""
-        from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+    def floors(self, logits: Tensor, settings: Settings, shortlist: int | None) -> Tensor:
+        """[N] float32: the lowest of each row's logits [N, V] that min-p, top-k and top-p leave.
 
-        return apply_top_k_top_p_pytorch(logits, k, p)
+        With a `shortlist`, each row that has a top-p also has a top-k within it.
+        """
+        return sampling.floors(logits, settings, shortlist)
+
+    def draw(
+        self, logits: Tensor, settings: Settings, floors: Tensor | None, keys: Tensor
+    ) -> Tensor:
+        """[N] int64: a token of each row, by the noise of its key, or its best if it is greedy."""
+        return sampling.draw(logits, settings, floors, keys)
+
+    def summarise(
+        self, logits: Tensor, tokens: Tensor, asking: Tensor, best: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Of each row: its log-sum-exp, the ids of its `best`, and its token's rank (int32).
+
+        Rows that are not `asking` [N] may get any valid ids.
+        """
+        return sampling.summarise(logits, tokens, best)
+
+    def longest_match(
+        self, tokens: Tensor, rows: Tensor, last: Tensor, most: int
+    ) -> tuple[Tensor, Tensor]:
+        """Where up to `most` of a row's tokens that end at `last` came before: (length, end) [B].
+
+        Of the longest matches, the earliest.
+        """
+        return lookup.longest_match(tokens, rows, last, most)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +46,10 @@ class Layout:
     @property
     def num_tokens(self) -> int:
         return self.owner.shape[0]
+
+    @cached_property
+    def host_starts(self) -> list[int]:
+        return [0, *accumulate(self.host_lens)]
 
     def head(self, n: int) -> "Layout":
         """The first `n` requests."""

@@ -6,11 +6,11 @@ from typing import Generic, NamedTuple
 
 from vllm_npu_spec.devices.graph import ROLES, Graph, GraphParams, Result, RoleParams, Workspace
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.sampling.sampler import Variant
+from vllm_npu_spec.sampling.variant import Variant
 
 
 class GraphKey(NamedTuple):
-    size: int  # requests, with padding
+    size: int  # slots, with padding
     k: int
     variant: Variant
 

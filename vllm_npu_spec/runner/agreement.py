@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from vllm.distributed import get_dp_group, get_tp_group
 
+NO_GRAPH = 1 << 30  # slots
+
 
 class Demand(NamedTuple):
     """What a rank has to run. An idle rank asks for nothing, and so never limits the others."""
@@ -13,6 +15,8 @@ class Demand(NamedTuple):
     decodes: int = 0
     prefills: int = 0
     prefill_tokens: int = 0
+    slots: int = 0  # that it would take in a graph
+    drafting: int = 0  # 1 if anybody will read its drafts
 
     def padded(self, k: int) -> tuple[int, int]:
         """Tokens and requests when every decode verifies k drafts; an idle rank runs one."""

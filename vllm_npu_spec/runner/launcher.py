@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from typing import NamedTuple
 
 from tqdm import tqdm
 from vllm.config import VllmConfig
@@ -13,8 +14,14 @@ from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.graphs.captured import CapturedGraphs, GraphKey
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.runner.step import Outcome, Step
-from vllm_npu_spec.sampling.sampler import Variant
+from vllm_npu_spec.sampling.variant import Variant, captured_variants
 from vllm_npu_spec.state.batch import Batch
+
+
+class Launch(NamedTuple):
+    batch: Batch
+    replay: bool  # whether the batch has a graph
+    drafting: bool = True  # A graph always drafts; an eager step only if the drafts will be read.
 
 
 class Launcher:
@@ -24,6 +31,7 @@ class Launcher:
         self.slack = overlap_slack(config)
         spec = config.speculative_config
         self.eager_drafter = bool(spec and spec.enforce_eager)
+        self._vocab = config.model_config.get_vocab_size()
         self._decode_batches: dict[tuple[int, int], Batch] = {}
 
     def decode_batch(self, size: int, k: int) -> Batch:
@@ -32,13 +40,18 @@ class Launcher:
             self._decode_batches[size, k] = Batch.build(self.device, k, size, [], self.slack)
         return self._decode_batches[size, k]
 
-    def run(self, batch: Batch, variant: Variant, replay: bool) -> Outcome:
-        if not replay:
-            return self.step(batch, variant, {})
+    def run(self, launch: Launch, variant: Variant) -> Outcome:
+        batch = launch.batch
+        if not launch.replay:
+            return self.step(batch, variant, {}, launch.drafting)
+        variant = min(each for each in self._variants(batch.size, batch.k) if variant in each)
         outcome = self.graphs.replay(GraphKey(batch.size, batch.k, variant))
         if self.eager_drafter:
-            self.step.draft(batch, outcome, {})
+            self.step.draft(batch, variant, outcome, {}, wanted=True)
         return outcome
+
+    def _variants(self, size: int, k: int) -> list[Variant]:
+        return captured_variants(size * (k + 1) * self._vocab, self.device.kernels.skips_rows)
 
     def rehearse(self, batch: Batch, variant: Variant) -> Outcome:
         """Run eagerly on the padding row, which touches no block."""
@@ -48,7 +61,9 @@ class Launcher:
     def graph_keys(self) -> list[GraphKey]:
         """Largest first, so that the others fit in the memory that it leaves."""
         sizes, counts = captured_batch_sizes(self.config), draft_counts(self.config)
-        keys = [GraphKey(n, k, variant) for n in sizes for k in counts for variant in Variant]
+        keys = [
+            GraphKey(n, k, each) for n in sizes for k in counts for each in self._variants(n, k)
+        ]
         return sorted(keys, reverse=True)
 
     def capture(self, key: GraphKey) -> None:

@@ -1,11 +1,12 @@
 """How much memory is left for the KV cache, once the largest step and the graphs have theirs."""
 
 from vllm_npu_spec.attention.cache import PagedCache
+from vllm_npu_spec.config.graphs import spare_blocks
 from vllm_npu_spec.graphs.captured import CapturedGraphs
 from vllm_npu_spec.runner.launcher import Launcher
 from vllm_npu_spec.runner.prompt_logprobs import ROWS_AT_A_TIME
-from vllm_npu_spec.sampling.sampler import Variant
-from vllm_npu_spec.state.batch import Batch
+from vllm_npu_spec.sampling.variant import Variant
+from vllm_npu_spec.state.batch import Batch, Slot
 
 MIB = 1 << 20
 
@@ -20,7 +21,7 @@ def kv_cache_bytes(launcher: Launcher, cache: PagedCache) -> int:
     need = range(cache.nbytes(blocks + 1), cache.nbytes(blocks * max_requests + 1))
     share = config.cache_config.resolved_gpu_memory_utilization
     free = device.kv_cache_bytes(lambda: _rehearse(launcher, cache), share, need)
-    free -= cache.nbytes(0, device.spare_blocks(max_requests))
+    free -= cache.nbytes(0, spare_blocks(config, device))
     if free < cache.nbytes(2) and config.cache_config.num_gpu_blocks_override is None:
         raise ValueError(
             f"No memory is left for the KV cache: the engine is {(need.start - free) // MIB} MiB "
@@ -31,6 +32,19 @@ def kv_cache_bytes(launcher: Launcher, cache: PagedCache) -> int:
     return max(free, 0)
 
 
+def _prefill(launcher: Launcher, chunks: list[int]) -> None:
+    """With prompt logprobs, and the last chunk late in its prompt, where that takes more memory."""
+    step, device, config = launcher.step, launcher.device, launcher.config
+    room = config.model_config.max_model_len - chunks[-1]
+    late = chunks[-1] > step.target.max_decode_query
+    starts = [0] * (len(chunks) - 1) + [min(step.target.costliest_history, room) if late else 0]
+    batch, row = Batch.build(device, config.num_speculative_tokens, 0, chunks, 0), step.rows.padding
+    batch.fill(device, [Slot(row, row, start) for start in starts], row)
+    hidden = step(batch, Variant.FULL, {}).verified.hidden
+    logits = step.target.model.compute_logits(hidden[:ROWS_AT_A_TIME])
+    step.sampler.logprobs.of_prompt(logits, logits.argmax(-1), asked=1)
+
+
 def _rehearse(launcher: Launcher, cache: PagedCache) -> CapturedGraphs:
     """Run the largest prefill and the largest decode, then capture every graph on trial."""
     config, device = launcher.config, launcher.device
@@ -38,20 +52,13 @@ def _rehearse(launcher: Launcher, cache: PagedCache) -> CapturedGraphs:
     tokens, longest = limits.max_num_batched_tokens, config.model_config.max_model_len - 1
     chunks = [min(longest, tokens - first) for first in range(0, tokens, longest)]
     chunks = sorted(chunks[: limits.max_num_seqs])
-
-    # The longest chunk comes late in its prompt, where that takes more memory.
-    step, prefill = launcher.step, Batch.build(device, k, 0, chunks, 0)
-    late = chunks[-1] > step.target.max_decode_query
-    history = min(step.target.costliest_history, longest + 1 - chunks[-1]) if late else 0
     # Padding reads only block 0, but Ascend counts blocks against the lengths.
-    blocks = (tokens + history) // cache.block_size + 1
-    cache.allocate(1, blocks + device.spare_blocks(limits.max_num_seqs))
-    before = [0] * (len(chunks) - 1) + [history]
-    prefill.fill(device, [(step.rows.padding, 0, count) for count in before], step.rows.padding)
-    hidden = step(prefill, Variant.FULL, {}).verified.hidden
-    logits = step.target.model.compute_logits(hidden[:ROWS_AT_A_TIME])
-    step.sampler.logprobs.of_prompt(logits, logits.argmax(-1), asked=1)
-    del hidden, logits
+    history = min(launcher.step.target.costliest_history, longest)
+    cache.allocate(1, (tokens + history) // cache.block_size + 1 + spare_blocks(config, device))
+
+    _prefill(launcher, chunks)
+    if history and chunks[-1] + history > longest:  # So long a chunk leaves no room for a history.
+        _prefill(launcher, [min(chunks[-1], longest // 2 + 1)])
     launcher.rehearse(launcher.decode_batch(limits.max_num_seqs, k), Variant.FULL)
     for key in launcher.graph_keys():
         launcher.capture(key)

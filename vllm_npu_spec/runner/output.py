@@ -19,6 +19,7 @@ class StepOutput(AsyncModelRunnerOutput):
 
     batch: Batch
     request_ids: list[str]  # decodes, then prefills; the padding has none
+    places: list[int]  # the last slot of each
     finishes_prompt: list[bool]  # for each prefill
     wait: Callable[[], list[np.ndarray]]  # for `Outcome.report`, and `Scores` if any were asked
     wait_for_nans: Callable[[], list[np.ndarray]] | None
@@ -33,8 +34,8 @@ class StepOutput(AsyncModelRunnerOutput):
         verified, accepted = report[num_draws:].reshape(2, batch.num_decodes)[:, :decodes]
         self.observe(verified, accepted)
 
-        width, tokens = batch.k + 1, report[:num_draws].tolist()
-        starts = [*range(0, decodes * width, width), *range(num_draws - num_prefills, num_draws)]
+        firsts, tokens = batch.sampled.host_starts, report[:num_draws].tolist()
+        starts = [firsts[place] for place in self.places]
         counts = (accepted + 1).tolist() + self.finishes_prompt
         drafts = verified.tolist() + [0] * num_prefills
         prompts = {name: part.result() for name, part in self.prompt_logprobs.items()}

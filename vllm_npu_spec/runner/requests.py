@@ -5,7 +5,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from vllm_npu_spec.runner.prompt_logprobs import PromptLogprobs
 from vllm_npu_spec.runner.step import Step
-from vllm_npu_spec.sampling.sampler import Variant
+from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.state.rows import Request
 
 

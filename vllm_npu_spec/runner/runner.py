@@ -3,7 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,14 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.runner.agreement import Demand
 from vllm_npu_spec.runner.launcher import Launcher
 from vllm_npu_spec.runner.output import StepOutput
 from vllm_npu_spec.runner.planner import Plan, Planner
 from vllm_npu_spec.runner.requests import Requests
 from vllm_npu_spec.runner.step import Outcome, Step
 from vllm_npu_spec.runner.structured import GrammarExchange
-from vllm_npu_spec.sampling.sampler import Variant
+from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.spec_decode.watch import AcceptanceWatch
 from vllm_npu_spec.state.batch import Batch
 
@@ -31,48 +33,48 @@ class Runner:
         self.launcher = Launcher(device, config, step)
         self.planner = Planner(self.launcher)
         self.grammars = GrammarExchange(step, config.num_speculative_tokens)
-        self.stats: Counter[str] = Counter(decode_steps=0, prefill_steps=0, replays=0)
+        self.stats: Counter[str] = Counter(
+            decode_steps=0, replays=0, prefill_steps=0, prefill_replays=0
+        )
         self.launch_seconds = 0.0
         has_drafter = step.proposer is not None and step.proposer.model is not None
         self._watch = AcceptanceWatch() if has_drafter and step.synthetic is None else None
 
     def launch(self, schedule: SchedulerOutput, masks: GrammarOutput | None) -> StepOutput:
         plan = self.planner.plan(schedule, self.requests)
-        variant = max(self.requests.variants[name] for name in plan.requests)
+        batch, padding = plan.launch.batch, self.step.rows.padding
+        variant = reduce(or_, {self.requests.variants[name] for name in plan.requests})
         drafts = {name: len(ids) for name, ids in schedule.scheduled_spec_decode_tokens.items()}
-        if variant is Variant.FULL:
+        if Variant.PROCESSORS in variant:
             drafts |= dict.fromkeys(self.grammars.take_masks(plan, schedule, masks), 0)
-        entries = [
-            (request.row, drafts.get(name, 0), request.computed_bound)
-            for name, request in plan.requests.items()
-        ]
-        plan.batch.fill(self.device, entries, self.step.rows.padding)
+        batch.fill(self.device, plan.slots(drafts, padding), padding)
 
         timed = self.planner.adaptive and not plan.chunks
         stop_timer = self.device.start_timer() if timed else None
         started = time.perf_counter()
-        outcome = self.launcher.run(plan.batch, variant, plan.replay)
+        outcome = self.launcher.run(plan.launch, variant)
         self.launch_seconds += time.perf_counter() - started
         seconds = stop_timer() if stop_timer else None
         self.stats["prefill_steps" if plan.chunks else "decode_steps"] += 1
-        self.stats["replays"] += plan.replay
+        self.stats["prefill_replays" if plan.chunks else "replays"] += plan.launch.replay
 
         return StepOutput(
-            batch=plan.batch,
+            batch=batch,
             request_ids=list(plan.requests),
+            places=plan.places,
             finishes_prompt=[n == plan.requests[r].prefill_left for r, n in plan.chunks.items()],
             wait=self.device.copy_out([outcome.report, *self._asked_scores(plan, outcome)]),
             wait_for_nans=None if outcome.nans is None else self.device.copy_out([outcome.nans]),
             prompt_logprobs=self.requests.score_prompts(plan.chunks, outcome.verified.hidden),
             graph_stat=self._graph_stat(plan, schedule.total_num_scheduled_tokens),
-            observe=partial(self._observe, plan.batch, seconds),
+            observe=partial(self._observe, batch, seconds),
         )
 
     def idle(self) -> None:
         """Join the other data-parallel ranks' collectives, with a batch of padding."""
-        batch, replay = self.planner.pick_batch(0, 0, [])
-        batch.fill(self.device, [], self.step.rows.padding)
-        self.launcher.run(batch, Variant.GREEDY, replay)
+        launch = self.planner.agree(Demand(), [])
+        launch.batch.fill(self.device, [], self.step.rows.padding)
+        self.launcher.run(launch, Variant.GREEDY)
         self.stats["idle_steps"] += 1
 
     def graph_stats(self) -> dict[str, Any]:
@@ -96,9 +98,9 @@ class Runner:
     def _graph_stat(self, plan: Plan, scheduled: int) -> CUDAGraphStat | None:
         if not self.config.observability_config.cudagraph_metrics:
             return None
-        padded = plan.batch.layout.num_tokens
+        padded = plan.launch.batch.layout.num_tokens
         real = min(scheduled, padded)
-        return CUDAGraphStat(real, padded, padded - real, "FULL" if plan.replay else "NONE")
+        return CUDAGraphStat(real, padded, padded - real, "FULL" if plan.launch.replay else "NONE")
 
     def _observe(
         self,

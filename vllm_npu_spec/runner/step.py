@@ -1,10 +1,11 @@
 """The step: verify, accept, draft. Eager mode calls it and graph mode replays it.
 
 It is a function of the batch's static tensors and the rows, and reads nothing on the host.
-T counts tokens, B requests, D decodes and N draws.
+T counts tokens, B slots, D the slots of k + 1 tokens, and N draws.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,9 +15,10 @@ from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.sampling.logprobs import Scores
-from vllm_npu_spec.sampling.sampler import Sampler, Variant
+from vllm_npu_spec.sampling.sampler import Sampler
+from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance, count_accepted
-from vllm_npu_spec.spec_decode.proposer import Proposer, Verified
+from vllm_npu_spec.spec_decode.proposer import Drafting, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 
@@ -38,42 +40,50 @@ class Step:
     synthetic: SyntheticAcceptance | None
     counts_nans: bool
 
-    def __call__(self, batch: Batch, variant: Variant, params: RoleParams) -> Outcome:
+    def __call__(
+        self, batch: Batch, variant: Variant, params: RoleParams, drafting: bool = True
+    ) -> Outcome:
         outcome = self.verify(batch, variant, params)
-        self.draft(batch, outcome, params)
+        self.draft(batch, variant, outcome, params, drafting)
         return outcome
 
     def verify(self, batch: Batch, variant: Variant, params: RoleParams) -> Outcome:
         # The target runs on each request's last token and drafts, or on a chunk of its prompt.
-        start = self.rows.computed[batch.rows]
+        start = self.rows.computed[batch.rows] + batch.field("skip")
         meta = self.target.describe(batch, batch.layout, start, batch.ends, params)
         inputs = self.target.tokens(batch, meta)
         output = self.target(meta, inputs)
         hidden, aux = output if isinstance(output, tuple) else (output, [])
 
         # It samples after every one of them, as though the drafts before were accepted.
-        owner, offset = batch.sampled.owner, batch.sampled.offset
-        positions = batch.at_sampled(meta.positions) + 1
+        owner, offset, places = batch.sampled.owner, batch.sampled.offset, batch.sampled_places()
+        positions = meta.positions[places] + 1
         draws = Draws(batch.rows[owner], positions, offset, batch.k, self.rows.tokens)
-        logits = self.target.model.compute_logits(batch.at_sampled(hidden))
+        logits = self.target.model.compute_logits(hidden.index_select(0, places))
         nans = logits.isnan().sum(-1, dtype=torch.int32) if self.counts_nans else None
         tokens, scores = self.sampler(logits, draws, variant)
 
         # The drafts that equal those samples stand, and the sample after them is the new token.
         tokens, limit, accepted = self._accept(batch, inputs, tokens, draws)
-        last_draw = torch.nn.functional.pad(accepted, (0, batch.size - batch.num_decodes))
-        last = batch.layout.lens - batch.sampled.lens + last_draw
-        verified = Verified(start, last, hidden, aux)
+        last_draw = accepted
+        if chunks := batch.size - batch.num_decodes:
+            last_draw = torch.cat([accepted, accepted.new_zeros(chunks)])
+        verified = Verified(start, batch.field("lead") + last_draw, hidden, aux)
         new_token = tokens[batch.sampled.starts[:-1] + last_draw]
-        emitting = self.rows.advance(batch.rows, verified.computed, new_token)
-        if variant is Variant.FULL:
+        emitting = self.rows.advance(batch.field("owner"), verified.computed, new_token)
+        if Variant.PROCESSORS in variant:
             self.sampler.penalties.count(emitting[owner], tokens, offset <= last_draw[owner])
         return Outcome(torch.cat([tokens, limit, accepted]), scores, nans, verified, emitting)
 
-    def draft(self, batch: Batch, outcome: Outcome, params: RoleParams) -> None:
-        if self.proposer is not None:
-            drafts = self.proposer.propose(batch, outcome.verified, params)
-            self.rows.set_drafts(outcome.emitting, outcome.verified.computed, *drafts)
+    def draft(
+        self, batch: Batch, variant: Variant, outcome: Outcome, params: RoleParams, wanted: bool
+    ) -> None:
+        if self.proposer is None:
+            return
+        draw = partial(self.sampler.choice.draw_draft, batch.rows, variant)
+        drafting = Drafting(batch.k * wanted, draw if Variant.RANDOM in variant else None)
+        drafts = self.proposer.propose(batch, outcome.verified, drafting, params)
+        self.rows.set_drafts(outcome.emitting, outcome.verified.computed, *drafts)
 
     def _accept(
         self, batch: Batch, inputs: Tensor, tokens: Tensor, draws: Draws
@@ -81,14 +91,15 @@ class Step:
         """Return the tokens [N], and how many drafts each decode verified and accepted."""
         decodes, k = batch.num_decodes, batch.k
         end = decodes * (k + 1)
-        limit = torch.minimum(batch.scheduled, self.rows.drafted[batch.rows])[:decodes].clamp(max=k)
+        limit = torch.minimum(batch.field("scheduled"), self.rows.drafted[batch.rows])
+        limit = limit[:decodes].clamp(max=k)
         if not end or not k:
             return tokens, limit, limit
         drafts = inputs[:end].view(decodes, k + 1)[:, 1:]
         samples = tokens[:end].view(decodes, k + 1)[:, :-1]
         if self.synthetic is None:
             return tokens, limit, count_accepted(samples == drafts, limit)
-        keys = self.sampler.choice.keys(draws)[: end : k + 1]
+        keys = self.sampler.choice.keys(draws.rows, draws.positions)[: end : k + 1]
         accepted = count_accepted(self.synthetic.agrees(keys, k), limit)
         forced = torch.arange(k, device=tokens.device) < accepted[:, None]
         samples.copy_(torch.where(forced, drafts, samples))

@@ -32,10 +32,14 @@ class GrammarExchange:
         The masks that follow a draft which the scheduler has not seen allow everything.
         """
         shown, self._shown = self._shown, set()
-        structured = [name for name, r in plan.requests.items() if Grammar.applies(r.params)]
+        layout = plan.launch.batch.sampled
+        structured = {
+            name: range(layout.host_starts[place], layout.host_starts[place + 1])
+            for (name, request), place in zip(plan.requests.items(), plan.places, strict=True)
+            if Grammar.applies(request.params)
+        }
         if structured:
-            draws = dict(zip(plan.requests, plan.batch.sampled.host_lens, strict=False))
             ids = masks.structured_output_request_ids if masks else []
-            self.step.sampler.grammar.set_masks(draws, ids, masks and masks.grammar_bitmask)
+            self.step.sampler.grammar.set_masks(structured, ids, masks and masks.grammar_bitmask)
         drafts = schedule.scheduled_spec_decode_tokens
         return [name for name in structured if name not in shown and -1 in drafts.get(name, ())]

@@ -33,4 +33,5 @@ class Bias:
         self.device.copy_in(row, offsets)
 
     def apply(self, logits: Tensor, draws: Draws) -> Tensor:
-        return logits + self.offsets[draws.rows]
+        """Gives a float32 copy, which the later processors change in place."""
+        return self.offsets.index_select(0, draws.rows).add_(logits)

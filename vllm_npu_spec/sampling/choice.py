@@ -5,11 +5,16 @@ import random
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.sampling_params import SamplingParams
 
+from vllm_npu_spec.devices import noise, sampling
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.sampling import noise
+from vllm_npu_spec.devices.sampling import Settings
 from vllm_npu_spec.sampling.draws import Draws
+from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.state.rows import Request
+
+SHORTLIST = 128  # It serves a top-k of up to half that, which leaves room for ties with the last.
 
 
 class Choice:
@@ -17,30 +22,49 @@ class Choice:
         self.device, self.vocab = device, vocab
         # Every tensor-parallel rank admits the same requests, and so draws the same seeds.
         self._unseeded = random.Random(engine_seed)
-        self.seeds = device.zeros((num_rows,), torch.int64)
-        # [R, 4]: temperature, min-p, top-k and top-p. The padding row keeps these neutral ones.
+        self._seed_words = device.zeros((num_rows, 2), torch.int64)
+        # [R, 4]: the fields of `Settings`. The padding row keeps these neutral ones.
         neutral = np.array([0, 0, vocab, 1], np.float32)
-        self.settings = device.upload(np.tile(neutral, (num_rows, 1)))
-        self._token_bits = noise.mix(torch.arange(vocab)).to(device.torch_device)
+        self._settings = device.upload(np.tile(neutral, (num_rows, 1)))
+
+    def needs(self, params: SamplingParams) -> Variant:
+        if not params.temperature:
+            return Variant.GREEDY
+        if 0 < params.top_k <= SHORTLIST // 2:
+            return Variant.SHORTLIST
+        if 0 < params.top_k < self.vocab or params.top_p < 1:
+            return Variant.SORT
+        return Variant.SHORTLIST if params.min_p else Variant.RANDOM
 
     def admit(self, request: Request) -> None:
         params = request.params
         seed = self._unseeded.getrandbits(63) if params.seed is None else params.seed
-        self.seeds[request.row].fill_((seed + 2**63) % 2**64 - 2**63)
+        self.device.copy_in(self._seed_words[request.row], np.array(noise.seed_words(seed)))
         top_k = params.top_k if 0 < params.top_k < self.vocab else self.vocab
         settings = np.array([params.temperature, params.min_p, top_k, params.top_p], np.float32)
-        self.device.copy_in(self.settings[request.row], settings)
+        self.device.copy_in(self._settings[request.row], settings)
 
-    def keys(self, draws: Draws) -> Tensor:
-        return noise.keys(self.seeds[draws.rows], draws.positions)
+    def settings(self, rows: Tensor) -> Settings:
+        return Settings(*self._settings.index_select(0, rows).unbind(1))
 
-    def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        """Return the tokens [N] and the logits that they were drawn from."""
-        temperature, min_p, top_k, top_p = self.settings[draws.rows].unbind(1)
-        greedy = (temperature == 0)[:, None]
-        logits = logits / temperature[:, None].masked_fill(greedy, 1)
-        floor = logits.amax(-1, keepdim=True) + min_p[:, None].log()
-        logits = logits.masked_fill(logits < floor, -torch.inf)
-        logits = self.device.kernels.top_k_top_p(logits, top_k.int(), top_p.contiguous())
-        gumbel = noise.gumbel(self.keys(draws)[:, None] ^ self._token_bits)
-        return (logits + gumbel.masked_fill(greedy, 0)).argmax(-1), logits
+    def keys(self, rows: Tensor, positions: Tensor) -> Tensor:
+        return noise.keys(self._seed_words.index_select(0, rows), positions)
+
+    def draw(self, logits: Tensor, draws: Draws, variant: Variant) -> tuple[Tensor, Tensor | None]:
+        """Return the tokens [N] and, if there are cut-offs, the lowest logit [N] that stayed."""
+        if Variant.RANDOM not in variant:
+            return logits.argmax(-1), None
+        kernels, settings, floors = self.device.kernels, self.settings(draws.rows), None
+        if Variant.SHORTLIST in variant:
+            floors = kernels.floors(
+                logits, settings, None if Variant.SORT in variant else SHORTLIST
+            )
+        keys = self.keys(draws.rows, draws.positions)
+        return kernels.draw(logits, settings, floors, keys), floors
+
+    def draw_draft(
+        self, rows: Tensor, variant: Variant, ranked: Tensor, ids: Tensor, positions: Tensor
+    ) -> Tensor:
+        """[B]: a drafter's draw among its best tokens, with the noise that the target will get."""
+        settings, keys = self.settings(rows), self.keys(rows, positions)
+        return sampling.draw_among(ranked, ids, settings, Variant.SHORTLIST in variant, keys)

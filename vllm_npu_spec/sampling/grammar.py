@@ -11,9 +11,11 @@ from vllm_npu_spec.state.rows import Request
 
 
 class Grammar:
-    def __init__(self, device: Device, num_rows: int, vocab: int, max_drafts: int) -> None:
+    def __init__(
+        self, device: Device, num_rows: int, num_slots: int, vocab: int, max_drafts: int
+    ) -> None:
         self.device, self.masks_per_request = device, max_drafts + 1
-        self.masks = device.zeros((num_rows * (max_drafts + 1), -(-vocab // 32)), torch.int32)
+        self.masks = device.zeros((num_slots * (max_drafts + 1), -(-vocab // 32)), torch.int32)
         self.structured = device.zeros((num_rows,), torch.bool)
         self._bits = device.upload((1 << np.arange(32)).astype(np.int32))
 
@@ -25,30 +27,34 @@ class Grammar:
         self.structured[request.row].fill_(self.applies(request.params))
 
     def set_masks(
-        self, draws_by_request: dict[str, int], ids: list[str], bitmask: np.ndarray | None
+        self, draws: dict[str, range], ids: list[str], bitmask: np.ndarray | None
     ) -> None:
-        """`bitmask` has a full set of rows for each of `ids`, however many the step verifies."""
-        masks = np.full((sum(draws_by_request.values()), self.masks.shape[1]), -1, np.int32)
-        sources = {request_id: i * self.masks_per_request for i, request_id in enumerate(ids)}
-        first = 0
-        for request_id, count in draws_by_request.items():
-            if bitmask is not None and (source := sources.get(request_id)) is not None:
-                rows = bitmask[source : source + count, : masks.shape[1]]
-                masks[first : first + count, : rows.shape[1]] = rows
-            first += count
+        """`draws` has those of each request with a grammar, in the order of the batch.
+
+        `bitmask` has a full set of rows for each of `ids`, however many the step verifies.
+        """
+        *_, last = draws.values()
+        masks = np.full((last.stop, self.masks.shape[1]), -1, np.int32)
+        for index, request_id in enumerate(ids):
+            if bitmask is not None and (own := draws.get(request_id)):
+                rows = bitmask[index * self.masks_per_request :][: len(own), : masks.shape[1]]
+                masks[own.start : own.stop, : rows.shape[1]] = rows
         self.device.copy_in(self.masks[: len(masks)], masks)
 
+    def _masks_of(self, draws: Draws) -> Tensor:
+        masks = self.masks[draws.first : draws.first + len(draws.rows)]
+        return masks.masked_fill(~self.structured[draws.rows, None], -1)
+
     def apply(self, logits: Tensor, draws: Draws) -> Tensor:
-        num_draws, vocab = logits.shape
-        banned = ((self.masks[:num_draws, :, None] & self._bits) == 0).flatten(1)[:, :vocab]
-        return logits.masked_fill(banned & self.structured[draws.rows, None], -torch.inf)
+        banned = (self._masks_of(draws)[:, :, None] & self._bits) == 0
+        return logits.masked_fill(banned.flatten(1)[:, : logits.shape[1]], -torch.inf)
 
     def fail_dead_ends(self, tokens: Tensor, logits: Tensor, draws: Draws) -> Tensor:
         """Where other options ban all that the grammar allows, draw a token that it does not.
 
         The scheduler then ends that request with an error, which a worker has no other way to do.
         """
-        masks, vocab = self.masks[: len(tokens)], logits.shape[1]
+        masks, vocab = self._masks_of(draws), logits.shape[1]
         word = (masks != -1).float().argmax(-1, keepdim=True)
         bit = ((masks.gather(1, word) & self._bits) == 0).float().argmax(-1)
         dead = (logits.gather(1, tokens[:, None])[:, 0] == -torch.inf) & self.structured[draws.rows]

@@ -9,6 +9,7 @@ from vllm.config import ModelConfig
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, SamplingParams
 
 from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.devices.sampling import summarise
 from vllm_npu_spec.state.rows import Request
 
 
@@ -16,12 +17,6 @@ class Scores(NamedTuple):
     ids: Tensor  # [N, 1 + n] int32: the chosen token, then the best n or the named ones
     values: Tensor  # [N, 1 + n] float32
     ranks: Tensor  # [N] int32: of the chosen token, from 1
-
-
-def score(values: Tensor, chosen: Tensor, others: Tensor) -> Scores:
-    ids = torch.cat([chosen[:, None], others], 1)
-    picked = values.gather(1, ids)
-    return Scores(ids.int(), picked, (values >= picked[:, :1]).sum(-1, dtype=torch.int32))
 
 
 class Logprobs:
@@ -33,6 +28,7 @@ class Logprobs:
         self._num_best = self.width(config.max_logprobs)
         width = max(self._num_best, MAX_LOGPROB_TOKEN_IDS)
         self.named = device.zeros((num_rows, width), torch.int64)  # a token plus 1, or 0
+        self.asking = device.zeros((num_rows,), torch.bool)
 
     @staticmethod
     def applies(params: SamplingParams) -> bool:
@@ -42,20 +38,22 @@ class Logprobs:
         return self.vocab if asked < 0 else min(asked, self.vocab)
 
     def admit(self, request: Request) -> None:
+        self.asking[request.row].fill_(self.applies(request.params))
         row = self.named[request.row].zero_()
         if ids := request.params.logprob_token_ids:
             self.device.copy_in(row[: len(ids)], np.array(ids) + 1)
 
-    def _values(self, logits: Tensor) -> Tensor:
-        return logits if self._as_logits else logits.log_softmax(-1)
+    def _score(self, logits: Tensor, ids: Tensor, totals: Tensor, ranks: Tensor) -> Scores:
+        values = logits.gather(1, ids).float()
+        return Scores(ids.int(), values if self._as_logits else values - totals[:, None], ranks)
 
     def of_draws(self, logits: Tensor, tokens: Tensor, rows: Tensor) -> Scores:
-        values, named = self._values(logits), self.named[rows]
-        best = torch.nn.functional.pad(
-            values.topk(self._num_best).indices, (0, named.shape[1] - self._num_best)
-        )
-        return score(values, tokens, torch.where(named > 0, named - 1, best))
+        asking, named = self.asking[rows], self.named[rows]
+        totals, best, ranks = self.device.kernels.summarise(logits, tokens, asking, self._num_best)
+        best = torch.cat([best, named[:, self._num_best :]], 1)
+        ids = torch.cat([tokens[:, None], torch.where(named > 0, named - 1, best)], 1)
+        return self._score(logits, ids, totals, ranks)
 
     def of_prompt(self, logits: Tensor, tokens: Tensor, asked: int) -> Scores:
-        values = self._values(logits.float())
-        return score(values, tokens, values.topk(self.width(asked)).indices)
+        totals, best, ranks = summarise(logits, tokens, self.width(asked))
+        return self._score(logits, torch.cat([tokens[:, None], best], 1), totals, ranks)

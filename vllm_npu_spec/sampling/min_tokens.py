@@ -28,6 +28,7 @@ class MinTokens:
 
     def apply(self, logits: Tensor, draws: Draws) -> Tensor:
         early = draws.positions < self.first_stop[draws.rows]
-        banned = logits.masked_fill(self.stops[draws.rows] & early[:, None], -torch.inf)
+        banned = self.stops.index_select(0, draws.rows).logical_and_(early[:, None])
         # A finished grammar allows nothing but a stop, and then the stop stands.
-        return torch.where(banned.amax(-1, keepdim=True) > -torch.inf, banned, logits)
+        others = logits.masked_fill(banned, -torch.inf).amax(-1, keepdim=True) > -torch.inf
+        return logits.masked_fill_(banned.logical_and_(others), -torch.inf)

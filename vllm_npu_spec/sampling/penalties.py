@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from vllm.sampling_params import SamplingParams
 
+from vllm_npu_spec.devices import lookup
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.state.rows import Request
@@ -40,15 +41,15 @@ class Penalties:
 
     def apply(self, logits: Tensor, draws: Draws) -> Tensor:
         repetition, frequency, presence = self.strengths[draws.rows].split(1, -1)
-        counts = self.counts[draws.rows]
+        counts = self.counts.index_select(0, draws.rows)
         if draws.k:
             recent, is_draft = draws.drafts()
-            counts.scatter_add_(1, recent, is_draft.float())
+            lookup.add(counts, draws.index, recent, is_draft.float())
         in_output = counts > 0
-        factor = torch.where(in_output | self.in_prompt[draws.rows], repetition, 1.0)
-        logits = torch.where(logits > 0, logits / factor, logits * factor)
-        return logits - frequency * counts - presence * in_output
+        seen = self.in_prompt.index_select(0, draws.rows).logical_or_(in_output)
+        logits.mul_(torch.where(logits > 0, 1 / repetition, repetition).masked_fill_(~seen, 1))
+        return logits.sub_(counts.mul_(frequency)).sub_(presence * in_output)
 
     def count(self, rows: Tensor, tokens: Tensor, kept: Tensor) -> None:
         """Add the draws [N] that became output."""
-        self.counts.view(-1).index_add_(0, rows * self.vocab + tokens, kept.float())
+        lookup.add(self.counts, rows, tokens, kept.float())

@@ -1,11 +1,12 @@
 """The sampler: every option, at all positions of a step at once."""
 
-from enum import IntEnum
-
+import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 
+from vllm_npu_spec.config.graphs import most_slots
 from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.devices.sampling import scale_and_cut
 from vllm_npu_spec.sampling.bad_words import BadWords
 from vllm_npu_spec.sampling.bias import Bias
 from vllm_npu_spec.sampling.choice import Choice
@@ -14,15 +15,10 @@ from vllm_npu_spec.sampling.grammar import Grammar
 from vllm_npu_spec.sampling.logprobs import Logprobs, Scores
 from vllm_npu_spec.sampling.min_tokens import MinTokens
 from vllm_npu_spec.sampling.penalties import Penalties
+from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.state.rows import Request
 
-
-class Variant(IntEnum):
-    """How much of the sampler a step runs: the most that any of its requests needs."""
-
-    GREEDY = 0
-    RANDOM = 1
-    FULL = 2
+DRAWS_AT_A_TIME = 256  # bounds the copies of the logits
 
 
 class Sampler:
@@ -30,7 +26,9 @@ class Sampler:
         model, vocab = config.model_config, config.model_config.get_vocab_size()
         seed = f"{model.seed}/{config.parallel_config.data_parallel_index}"
         self.choice = Choice(device, num_rows, vocab, seed)
-        self.grammar = Grammar(device, num_rows, vocab, config.num_speculative_tokens)
+        self.grammar = Grammar(
+            device, num_rows, most_slots(config), vocab, config.num_speculative_tokens
+        )
         self.logprobs = Logprobs(device, num_rows, model)
         self.penalties = Penalties(device, num_rows, vocab)
         self._processors = (
@@ -42,26 +40,40 @@ class Sampler:
 
     def admit(self, request: Request) -> Variant:
         """Fill the request's row, and return the variant that it needs."""
-        self.choice.admit(request)
-        features = (self.grammar, self.logprobs, *self._processors)
-        for feature in features:
+        for feature in (self.choice, self.grammar, self.logprobs, *self._processors):
             feature.admit(request)
-        if any(feature.applies(request.params) for feature in features):
-            return Variant.FULL
-        return Variant.RANDOM if request.params.temperature else Variant.GREEDY
+        variant = self.choice.needs(request.params)
+        if self.logprobs.applies(request.params):
+            variant |= Variant.LOGPROBS
+        if any(each.applies(request.params) for each in (self.grammar, *self._processors)):
+            variant |= Variant.PROCESSORS
+        return variant
 
     def __call__(
         self, logits: Tensor, draws: Draws, variant: Variant
     ) -> tuple[Tensor, Scores | None]:
-        """Return the tokens [N] int64 and, in the full variant, their logprobs."""
-        if variant is Variant.GREEDY:
-            return logits.argmax(-1), None
-        if variant is Variant.RANDOM:
-            return self.choice.draw(logits.float(), draws)[0], None
-        logits = raw = self.grammar.apply(logits.float(), draws)
-        for processor in self._processors:
-            logits = processor.apply(logits, draws)
-        tokens, logits = self.choice.draw(logits, draws)
-        tokens = self.grammar.fail_dead_ends(tokens, logits, draws)
-        reported = logits if self.logprobs.processed else raw
+        """Return the tokens [N] int64 and, if the variant has them, their logprobs."""
+        if variant is Variant.GREEDY or len(logits) <= DRAWS_AT_A_TIME:
+            return self._sample(logits, draws, variant)
+        parts = (slice(i, i + DRAWS_AT_A_TIME) for i in range(0, len(logits), DRAWS_AT_A_TIME))
+        results = [self._sample(logits[part], draws.part(part), variant) for part in parts]
+        scores = [each for _, each in results if each]
+        joined = Scores(*map(torch.cat, zip(*scores, strict=True))) if scores else None
+        return torch.cat([tokens for tokens, _ in results]), joined
+
+    def _sample(
+        self, logits: Tensor, draws: Draws, variant: Variant
+    ) -> tuple[Tensor, Scores | None]:
+        reported = logits
+        if Variant.PROCESSORS in variant:
+            logits = reported = self.grammar.apply(logits, draws)
+            for processor in self._processors:
+                logits = processor.apply(logits, draws)
+        tokens, floors = self.choice.draw(logits, draws, variant)
+        if Variant.PROCESSORS in variant:
+            tokens = self.grammar.fail_dead_ends(tokens, logits, draws)
+        if Variant.LOGPROBS not in variant:
+            return tokens, None
+        if self.logprobs.processed:
+            reported = scale_and_cut(logits, self.choice.settings(draws.rows), floors)
         return tokens, self.logprobs.of_draws(reported, tokens, draws.rows)

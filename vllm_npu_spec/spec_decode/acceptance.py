@@ -1,7 +1,6 @@
 """Acceptance: drafts stand while they equal what the target itself sampled.
 
-For argmax drafts this accepts as often as rejection sampling does, and the output is the target's
-own by construction. D counts decodes.
+The output is the target's own by construction. D counts decodes.
 """
 
 import numpy as np
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor
 from vllm.config import SpeculativeConfig
 
+from vllm_npu_spec.devices import noise
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.sampling import noise
 
 
 def count_accepted(agrees: Tensor, limit: Tensor) -> Tensor:
@@ -27,4 +26,4 @@ class SyntheticAcceptance:
 
     def agrees(self, keys: Tensor, k: int) -> Tensor:
         """[D, k] from one key for each request. A rate is the share that gets that far."""
-        return noise.uniform(keys)[:, None] < self._rates[:k]
+        return noise.uniform(keys, -1) < self._rates[:k]  # No draw uses this index.

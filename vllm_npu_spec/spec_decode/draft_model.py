@@ -8,7 +8,7 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.devices.graph import RoleParams
-from vllm_npu_spec.spec_decode.proposer import Drafts, Proposer, Verified, best_token
+from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 
@@ -25,20 +25,21 @@ class DraftModelProposer(Proposer):
         )
         self.forward = Forward(self.model, "draft", config, rows)
 
-    def propose(self, batch: Batch, verified: Verified, params: RoleParams) -> Drafts:
+    def propose(
+        self, batch: Batch, verified: Verified, drafting: Drafting, params: RoleParams
+    ) -> Drafts:
         # One token more than the target saw: the new one, which may follow k accepted drafts.
         ends = batch.ends.plus(1)
         meta = self.forward.describe(batch, batch.extended, verified.start, ends, params)
         hidden = self.forward(meta, self.forward.tokens(batch, meta))
-        new_token = batch.extended.starts[:-1] + verified.last + 1
+        hidden = hidden[batch.extended.starts[:-1] + verified.last + 1]
 
-        drafts = [self._best_token(hidden[new_token])] if batch.k else []
-        computed = verified.computed
-        for step in range(1, batch.k):
-            later = ends.plus(step, more_slack=batch.k)
-            meta = self.forward.describe(batch, batch.single, computed + step, later, params)
-            drafts.append(self._best_token(self.forward(meta, drafts[-1])))
+        drafts, computed = list[Tensor](), verified.computed
+        head = self.model.logits_processor, self.model.lm_head
+        for step in range(drafting.count):
+            if step:
+                later = ends.plus(step, more_slack=batch.k)
+                meta = self.forward.describe(batch, batch.single, computed + step, later, params)
+                hidden = self.forward(meta, drafts[-1])
+            drafts.append(drafting.pick(self.model, *head, hidden, computed + (step + 1)))
         return Drafts.full(drafts, computed)
-
-    def _best_token(self, hidden: Tensor) -> Tensor:
-        return best_token(self.model, self.model.logits_processor, self.model.lm_head, hidden)

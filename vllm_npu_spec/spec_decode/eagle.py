@@ -1,5 +1,7 @@
 """Heads that draft from the target's hidden states: Eagle, Eagle3 and MTP."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
@@ -10,7 +12,7 @@ from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.config.heads import aux_layers
 from vllm_npu_spec.devices.graph import RoleParams
-from vllm_npu_spec.spec_decode.proposer import Drafts, Proposer, Verified, best_token
+from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 
@@ -30,7 +32,9 @@ class EagleProposer(Proposer):
         self.model = load_eagle_model(target, config)
         self.forward = Forward(self.model, "draft", config, rows)
 
-    def propose(self, batch: Batch, verified: Verified, params: RoleParams) -> Drafts:
+    def propose(
+        self, batch: Batch, verified: Verified, drafting: Drafting, params: RoleParams
+    ) -> Drafts:
         # The first pass covers all of the target's positions, so that the head's cache is whole
         # even when every draft was accepted. Rejected rows come later, and causality hides them.
         features = verified.hidden
@@ -41,24 +45,26 @@ class EagleProposer(Proposer):
         last = batch.layout.starts[:-1] + verified.last
         output, features = (x[last] for x in self.forward(meta, tokens, hidden_states=features))
 
-        drafts = [self.best_token(output, features)] if batch.k else []
-        computed = verified.computed
-        for step in range(1, batch.k):
-            ends = batch.ends.plus(step, more_slack=batch.k)
-            meta = self.forward.describe(batch, batch.single, computed + (step - 1), ends, params)
-            output, features = self.forward(meta, drafts[-1], hidden_states=features)
-            drafts.append(self.best_token(output, features))
+        drafts, computed = list[Tensor](), verified.computed
+        for step in range(drafting.count):
+            if step:
+                ends, start = batch.ends.plus(step, more_slack=batch.k), computed + (step - 1)
+                meta = self.forward.describe(batch, batch.single, start, ends, params)
+                output, features = self.forward(meta, drafts[-1], hidden_states=features)
+            head = self.output_layer(output, features)
+            drafts.append(drafting.pick(self.model, *head, computed + (step + 1)))
         return Drafts.full(drafts, computed)
 
-    def best_token(self, output: Tensor, features: Tensor) -> Tensor:
-        return best_token(self.model, self.model.logits_processor, self.model.lm_head, output)
+    def output_layer(self, output: Tensor, features: Tensor) -> tuple[Any, Any, Tensor]:
+        """The logits processor, the layer, and its input."""
+        return self.model.logits_processor, self.model.lm_head, output
 
 
 class MtpProposer(EagleProposer):
     """The target's own multi-token prediction module, run once for each draft."""
 
-    def best_token(self, output: Tensor, features: Tensor) -> Tensor:
+    def output_layer(self, output: Tensor, features: Tensor) -> tuple[Any, Any, Tensor]:
         predictor = self.model.model
         (module, *_) = predictor.layers.values()
         # What the module feeds to its next pass is its normalised state.
-        return best_token(self.model, predictor.logits_processor, module.shared_head.head, features)
+        return predictor.logits_processor, module.shared_head.head, features

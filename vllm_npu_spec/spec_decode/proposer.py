@@ -1,14 +1,18 @@
-"""What a proposer is given and what it returns. T counts tokens and B requests."""
+"""What a proposer is given and what it returns. T counts tokens and B slots."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.distributed import tensor_model_parallel_all_gather as all_gather
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.state.batch import Batch
+
+CANDIDATES = 32  # the tokens that a sampled draft is drawn from
 
 
 class Verified(NamedTuple):
@@ -36,21 +40,58 @@ class Drafts(NamedTuple):
         return cls(stacked, torch.full_like(like, len(tokens)))
 
 
+class Drafting(NamedTuple):
+    """What a step asks of its proposer."""
+
+    count: int  # drafts for each request: the batch's k, or 0 if nobody will read them
+    # (falling logits, their tokens, the draft's position) -> drafts. None takes the best token.
+    draw: Callable[[Tensor, Tensor, Tensor], Tensor] | None
+
+    def pick(
+        self,
+        model: VllmModule,
+        processor: VllmModule,
+        lm_head: VllmModule,
+        hidden: Tensor,
+        positions: Tensor,
+    ) -> Tensor:
+        """[B]: a draft, found in the drafter's own vocabulary. Ranks exchange only their best."""
+        offsets = getattr(model, "draft_id_to_target_id", None)
+
+        def in_target(ids: Tensor) -> Tensor:
+            return ids if offsets is None else ids + offsets[ids]
+
+        if self.draw is None:
+            return in_target(processor.get_top_tokens(lm_head, hidden))
+        ranked, ids = _candidates(processor, lm_head, hidden)
+        return self.draw(ranked, in_target(ids), positions)
+
+
+def _candidates(
+    processor: VllmModule, lm_head: VllmModule, hidden: Tensor
+) -> tuple[Tensor, Tensor]:
+    """vLLM's `get_top_k_tokens` would compile a FlashInfer kernel on CUDA."""
+    logits, shard = processor(lm_head, hidden, skip_gather=True), lm_head.shard_indices
+    if shard.num_org_vocab_padding:
+        logits[:, -shard.num_org_vocab_padding :].fill_(-torch.inf)
+    count = min(CANDIDATES, logits.shape[1], processor.org_vocab_size)
+    ranked, ids = logits.topk(count)
+    if lm_head.tp_size > 1:  # Float32 holds a token id exactly, so one collective carries both.
+        own = torch.stack([ranked.float(), (ids + shard.org_vocab_start_index).float()])
+        gathered, ids = all_gather(own, -1)
+        ranked, places = gathered.topk(count)
+        ids = ids.gather(1, places).long()
+    return ranked, ids.clamp(max=processor.org_vocab_size - 1)  # NaN logits can pick the padding.
+
+
 class Proposer(ABC):
     model: VllmModule | None = None
 
     @abstractmethod
-    def propose(self, batch: Batch, verified: Verified, params: RoleParams) -> Drafts:
-        """Make `batch.k` drafts for each request. Runs inside the graph: no host reads.
+    def propose(
+        self, batch: Batch, verified: Verified, drafting: Drafting, params: RoleParams
+    ) -> Drafts:
+        """Runs inside the graph: no host reads.
 
-        With k = 0, a proposer that has a KV cache must still bring it up to date.
+        Asked for no drafts, a proposer that has a KV cache must still bring it up to date.
         """
-
-
-def best_token(
-    model: VllmModule, processor: VllmModule, lm_head: VllmModule, hidden: Tensor
-) -> Tensor:
-    """The argmax in the draft's own vocabulary. Ranks exchange one logit each, not all."""
-    token = processor.get_top_tokens(lm_head, hidden)
-    offsets = getattr(model, "draft_id_to_target_id", None)
-    return token if offsets is None else token + offsets[token]

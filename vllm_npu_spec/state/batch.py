@@ -1,29 +1,45 @@
-"""The static inputs of one step. B counts requests, and N the positions that are sampled."""
+"""The static inputs of one step. B counts slots, and N the positions that are sampled."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.devices.span import Bounds, Layout
 
+NO_STOP = 1 << 40
+
+
+class Slot(NamedTuple):
+    """A request's place in a batch. A chunk of a prompt that rides in a graph takes several."""
+
+    row: int
+    owner: int  # the row that takes the result: padding in all but a request's last slot
+    start_bound: int = 0  # the host's bound on the position of the first token
+    scheduled: int = 0  # the most drafts that the scheduler lets it accept
+    skip: int = 0  # the tokens of this request that are in the slots before
+    lead: int = 0  # its tokens of the prompt that come before the first one that is sampled
+    stop: int = NO_STOP  # where the request's next slot begins: a drafter stores nothing from there
+
 
 @dataclass(frozen=True)
 class Batch:
-    """Decodes of k + 1 tokens each, then prefill chunks from short to long.
+    """Slots of k + 1 tokens each, then eager prefill chunks from short to long.
 
     Frozen, because a graph holds these tensors' addresses: `fill` is the only way to change them.
     """
 
     k: int  # drafts that the step verifies, and drafts that it makes
-    num_decodes: int
+    num_decodes: int  # the slots of k + 1 tokens
     layout: Layout  # the target's tokens
-    extended: Layout  # one more token a request, for a draft model's first pass
-    single: Layout  # one token a request, for later draft passes
-    sampled: Layout  # all tokens of a decode, and the last of a prefill chunk
-    sampled_tokens: Tensor | None  # [N]: their places in `layout`; None when they are all of it
-    inputs: Tensor  # [3, B] int64: `rows`, `scheduled` and `ends`
+    extended: Layout  # one more token a slot, for a draft model's first pass
+    single: Layout  # one token a slot, for later draft passes
+    sampled: Layout  # k + 1 draws for a slot of that size, and one for an eager chunk
+    sampled_range: Tensor  # [2, N]: each draw's place in `layout` with no lead, and its slot's last
+    inputs: Tensor  # [7, B] int64: the fields of `Slot`, with each one's end in place of its start
     host_inputs: np.ndarray
     slack: int
 
@@ -38,34 +54,31 @@ class Batch:
         dp_size: tuple[int, int] = (0, 0),
     ) -> "Batch":
         """`dp_size` is the most tokens and the most requests among data-parallel ranks."""
-        lens = [k + 1] * num_decodes + chunks
+        lens, draws = ([k + 1] * num_decodes + rest for rest in (chunks, [1] * len(chunks)))
         dp_tokens, dp_requests = dp_size
-        layout = sampled = Layout.of(lens, device.upload, dp_tokens)
-        sampled_tokens = None
-        if chunks:
-            sampled = Layout.of(lens[:num_decodes] + [1] * len(chunks), device.upload)
-            chunk_ends = np.cumsum(lens)[num_decodes:] - 1
-            sampled_tokens = device.upload(np.r_[np.arange(num_decodes * (k + 1)), chunk_ends])
-        host_inputs = np.zeros((3, len(lens)), np.int64)
+        layout = Layout.of(lens, device.upload, dp_tokens)
+        ends = np.cumsum(lens)
+        places = np.r_[np.arange(num_decodes * (k + 1)), (ends - lens)[num_decodes:]]
+        host_inputs = np.zeros((len(Slot._fields), len(lens)), np.int64)
         return cls(
             k=k,
             num_decodes=num_decodes,
             layout=layout,
             extended=Layout.of([n + 1 for n in lens], device.upload, dp_tokens + dp_requests),
             single=Layout.of([1] * len(lens), device.upload, dp_requests),
-            sampled=sampled,
-            sampled_tokens=sampled_tokens,
+            sampled=Layout.of(draws, device.upload) if chunks else layout,
+            sampled_range=device.upload(np.stack([places, np.repeat(ends - 1, draws)])),
             inputs=device.upload(host_inputs),
             host_inputs=host_inputs,
             slack=slack if num_decodes else 0,
         )
 
-    def fill(self, device: Device, entries: list[tuple[int, int, int]], padding_row: int) -> None:
-        """Take (row, scheduled drafts, computed bound) of each request, and pad. One copy."""
+    def fill(self, device: Device, slots: list[Slot], padding_row: int) -> None:
+        """Take the slots, and pad. One copy."""
         columns = self.host_inputs.T
-        columns[len(entries) :] = padding_row, 0, 0
-        if entries:
-            columns[: len(entries)] = entries
+        columns[len(slots) :] = Slot(padding_row, padding_row)
+        if slots:
+            columns[: len(slots)] = slots
         self.host_inputs[2] += self.layout.host_lens
         device.copy_in(self.inputs, self.host_inputs)
 
@@ -77,15 +90,16 @@ class Batch:
     def rows(self) -> Tensor:
         return self.inputs[0]
 
-    @property
-    def scheduled(self) -> Tensor:
-        """[B]: the most drafts that the scheduler lets each request accept."""
-        return self.inputs[1]
+    def field(self, name: str) -> Tensor:
+        """[B]: that field of each `Slot`."""
+        return self.inputs[Slot._fields.index(name)]
 
     @property
     def ends(self) -> Bounds:
-        """Each request's KV length in the target's pass."""
+        """Each slot's KV length in the target's pass."""
         return Bounds(self.host_inputs[2], self.inputs[2], self.slack)
 
-    def at_sampled(self, per_token: Tensor) -> Tensor:
-        return per_token if self.sampled_tokens is None else per_token[self.sampled_tokens]
+    def sampled_places(self) -> Tensor:
+        """[N]: the token that each draw follows. After a prompt, only the first draw counts."""
+        first, last = self.sampled_range
+        return torch.minimum(first + self.field("lead")[self.sampled.owner], last)

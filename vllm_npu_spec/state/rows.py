@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from vllm.sampling_params import SamplingParams
 
+from vllm_npu_spec.devices import lookup
 from vllm_npu_spec.devices.interface import Device
 
 
@@ -34,7 +35,7 @@ class Rows:
         self, device: Device, max_requests: int, max_len: int, max_drafts: int, block_tokens: int
     ) -> None:
         self.device = device
-        self.padding = max_requests
+        self.padding, self.max_drafts = max_requests, max_drafts
         self._free = list(reversed(range(max_requests)))
         count = max_requests + 1
         # [R, length]: the prompt, the output, and then the drafts that the next step verifies.
@@ -53,7 +54,9 @@ class Rows:
         request = Request(
             self._free.pop(), params, np.array(prefill, np.int32), prompt_len, computed
         )
-        self.device.copy_in(self.tokens[request.row, : len(prefill)], request.prefill)
+        # A slot may reach past the prompt, and should not find the row's last owner there.
+        padded = np.pad(request.prefill, (0, self.max_drafts + 2))
+        self.device.copy_in(self.tokens[request.row, : len(padded)], padded)
         self.computed[request.row].fill_(computed)
         self.prefill_len[request.row].fill_(len(prefill))
         self.drafted[request.row].zero_()
@@ -82,21 +85,21 @@ class Rows:
         middle of its prompt samples nothing: its writes go to the padding row.
         """
         emitting = torch.where(computed >= self.prefill_len[rows], rows, self.padding)
-        self.tokens[emitting, computed] = token.int()
-        self.computed[rows] = computed
+        lookup.write(self.tokens, emitting, computed, token)
+        self.computed.index_copy_(0, rows, computed)
         self.computed[self.padding].zero_()
         return emitting
 
     def set_drafts(self, rows: Tensor, computed: Tensor, drafts: Tensor, count: Tensor) -> None:
         """`drafts` is [B, k]; the first `count` of a row are real."""
         after = torch.arange(1, drafts.shape[1] + 1, device=drafts.device)
-        self.tokens[rows[:, None], computed[:, None] + after] = drafts.int()
-        self.drafted[rows] = count
+        lookup.write(self.tokens, rows[:, None], computed[:, None] + after, drafts)
+        self.drafted.index_copy_(0, rows, count)
 
     def read_drafts(self, rows: list[int], k: int) -> list[list[int]]:
         """Waits for the device."""
         index = self.device.upload(np.array(rows))
         after = torch.arange(1, k + 1, device=index.device)
-        drafts = self.tokens[index[:, None], self.computed[index, None] + after]
+        drafts = lookup.read(self.tokens, index[:, None], self.computed[index, None] + after)
         ids, counts = self.device.copy_out([drafts, self.drafted[index]])()
         return [row[:count] for row, count in zip(ids.tolist(), counts.tolist(), strict=True)]

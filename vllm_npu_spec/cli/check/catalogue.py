@@ -59,6 +59,7 @@ PROBES = (
     Probe("int8", "int8_experts", "W8A8 experts", NO_INT8, ("experts", "int8_linear")),
     Probe("kernels", "top_k_top_p", "top-k and top-p"),
     Probe("kernels", "noise", "the sampler's int64 hash is exact", "Use temperature 0."),
+    Probe("kernels", "draw", "tokens are drawn by that hash", "Use temperature 0."),
     Probe("cache", "write_kv", "KV write, for GQA and MLA"),
     Probe("cache", "padding_slot", "slot -1 writes nothing", needs=("write_kv",)),
     Probe("attention", "paged_attention", "paged attention: prefill, chunk and decode"),

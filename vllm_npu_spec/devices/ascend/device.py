@@ -53,9 +53,9 @@ class AscendDevice(Accelerator):
     def check_model(self, shape: ModelShape) -> None:
         limits.check_model(shape)
 
-    def spare_blocks(self, max_requests: int) -> int:
+    def spare_blocks(self, slots: int, reread: int) -> int:
         """Attention wants as many blocks as its lengths add up to, with padding and slack."""
-        return 2 * max_requests
+        return 2 * slots + reread
 
     def open(self, index: int) -> None:
         self.load()

@@ -1,36 +1,22 @@
 """The CPU's kernels."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_npu_spec.devices import reference
-from vllm_npu_spec.devices.cpu import int8, rowwise
+from vllm_npu_spec.devices.cpu import int8, rowwise, sampling
 from vllm_npu_spec.devices.cpu.attention import CpuAttention
 from vllm_npu_spec.devices.cpu.matmul import PackedLinear, WeightMemory
 from vllm_npu_spec.devices.cpu.ops import as_op
 from vllm_npu_spec.devices.kernels import Experts, Kernels, Linear, PagedAttention
+from vllm_npu_spec.devices.sampling import Settings
 from vllm_npu_spec.devices.span import KVCache, Span
 
 SERIAL_LIMIT = 1 << 20  # elements; the row kernels use one thread, and torch's use all
 
 
-def filter_rows(logits: Tensor, k: Tensor, p: Tensor) -> None:
-    """Sort only the rows that have a filter, and only their values. Ties with the last stay."""
-    for row, count, mass in zip(logits.numpy(), k.tolist(), p.tolist(), strict=True):
-        if count >= len(row) and mass >= 1:
-            continue
-        ranked = np.sort(row)
-        kept = ranked[ranked.searchsorted(ranked[-min(count, len(row))]) :]
-        if mass < 1 and np.isfinite(kept[-1]):
-            below = np.exp(kept - kept[-1]).cumsum(dtype=np.float64)
-            kept = kept[below[:-1].searchsorted((1 - mass) * below[-1], "right") :]
-        row[row < kept[0]] = -np.inf
-
-
 _write_kv = as_op(reference.write_kv, mutates=("key_pages", "value_pages"))
 _experts = as_op(reference.experts)
-_filter_rows = as_op(filter_rows, mutates=("logits",))
 
 
 def _suits_rowwise(*tensors: Tensor) -> bool:
@@ -42,6 +28,8 @@ def _rows(x: Tensor) -> Tensor:
 
 
 class CpuKernels(Kernels):
+    skips_rows = True
+    summarise = staticmethod(sampling.summarise_rows)
     int8_product = staticmethod(int8.product)
     pack_int8_experts = staticmethod(int8.pack_experts)
 
@@ -99,6 +87,19 @@ class CpuKernels(Kernels):
     def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
         return lambda x, weights, ids: _experts(x, weights, ids, gate_up, down, first)
 
-    def top_k_top_p(self, logits: Tensor, k: Tensor, p: Tensor) -> Tensor:
-        _filter_rows(logits, k, p)
-        return logits
+    def floors(self, logits: Tensor, settings: Settings, shortlist: int | None) -> Tensor:
+        return sampling.find_floors(logits.float(), *settings)
+
+    def draw(
+        self, logits: Tensor, settings: Settings, floors: Tensor | None, keys: Tensor
+    ) -> Tensor:
+        if floors is None:
+            floors = torch.full_like(settings.temperature, -torch.inf)
+        return sampling.draw_tokens(logits.float().contiguous(), settings.temperature, floors, keys)
+
+    def longest_match(
+        self, tokens: Tensor, rows: Tensor, last: Tensor, most: int
+    ) -> tuple[Tensor, Tensor]:
+        lengths, ends = rows.new_empty(len(rows)), rows.new_empty(len(rows))
+        sampling.longest_match(lengths, ends, tokens, rows, last, most)
+        return lengths, ends

@@ -18,7 +18,9 @@ class CudaKernels(Kernels):
     rope = staticmethod(rowwise.rope)
     pack_experts = staticmethod(experts.pack_experts)
     int8_product = staticmethod(int8.product)
-    top_k_top_p = staticmethod(sampling.top_k_top_p)
+    floors = staticmethod(sampling.floors)
+    draw = staticmethod(sampling.draw)
+    skips_rows = True
 
     def __init__(self, processors: int) -> None:
         """`processors` counts the multiprocessors, which attention splits its keys to fill."""

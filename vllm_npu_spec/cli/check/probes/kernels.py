@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from vllm_npu_spec.cli.check.probes import sampling
 from vllm_npu_spec.cli.check.probes.compare import (
     DEVICE,
     DTYPE,
@@ -18,7 +19,6 @@ from vllm_npu_spec.cli.check.probes.compare import (
     remark,
 )
 from vllm_npu_spec.devices.kernels import Kernels, Routing
-from vllm_npu_spec.sampling import noise as hashing
 
 TOKENS, HIDDEN, EXPERTS = 13, 576, 16
 
@@ -111,19 +111,12 @@ def remote_experts() -> str:
 
 
 def top_k_top_p() -> str:
-    def kept(kernels: Kernels, logits: Tensor, k: Tensor, p: Tensor) -> Tensor:
-        return kernels.top_k_top_p(logits.clone(), k, p) > -torch.inf
-
-    logits = torch.rand(5, 2000).argsort() / -50.0  # no ties, and no sum close to a `p`
-    k, p = torch.tensor([2000, 1, 40, 2000, 1500]).int(), torch.tensor([1, 1, 1, 0.9, 0.6])
-    return remark(compare_kernel(kept, logits, k, p))
+    return remark(*sampling.cut_offs())
 
 
 def noise() -> str:
-    def draw(_: Kernels, seeds: Tensor, positions: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
-        bits = hashing.keys(seeds, positions)[:, None] ^ tokens
-        return hashing.mix(bits), hashing.gumbel(bits)
+    return remark(*sampling.hashes())
 
-    seeds = torch.tensor([0, 1, -1, 2**63 - 1, -(2**63), 0x1234_5678_9ABC_DEF0])
-    positions = torch.tensor([0, 1, 2, 4095, 70_000, 262_143])
-    return remark(compare_kernel(draw, seeds, positions, hashing.mix(torch.arange(4096))))
+
+def draw() -> str:
+    return remark(*sampling.draws())
