@@ -1,4 +1,4 @@
-"""What a captured step may not do: read on the host, use float64, or leave the AI Cores."""
+"""What a captured step may not do: read on the host, use float64, or fall back to the CPU."""
 
 import contextlib
 import threading
@@ -9,7 +9,6 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.npu_sim import counters
-from tests.npu_sim.ai_cores import leaves_ai_cores
 from tests.npu_sim.errors import CaptureError, require
 from tests.npu_sim.tensors import by_name, map_leaves, tensors_in, written_by
 
@@ -64,8 +63,6 @@ def check(op, args, kwargs) -> None:
     """Raises unless an NPU could run this aten call inside a graph."""
     counters.totals["aten_ops_checked"] += 1
     _check(op, args, kwargs)
-    pattern = leaves_ai_cores(op, args, kwargs)
-    require(not pattern, f"{op} leaves the AI Cores: {pattern}", CaptureError)
 
 
 def _check(op, args, kwargs) -> None:

@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.npu_sim import strict
+from tests.npu_sim.ai_cores import leaves_ai_cores
 from tests.npu_sim.errors import CaptureError, require
 from tests.npu_sim.tensors import map_leaves, storage_id, tensors_in, written_by
 
@@ -108,6 +109,8 @@ class Tape(TorchDispatchMode):
         strict.refuse_float64(op, [args, kwargs])
         if op.namespace == "aten":
             strict.check(op, args, kwargs)
+            pattern = leaves_ai_cores(op, args, kwargs)
+            require(not pattern, f"{op} leaves the AI Cores: {pattern}", CaptureError)
         if torch.Tag.inplace_view in op.tags or op._opname.endswith("_get_max_workspace"):
             return op(*args, **kwargs)  # the host's work alone
         written = written_by(op, args, kwargs)

@@ -28,7 +28,7 @@ def _in_place(x, i):
 
 LEGAL = {
     "linear": lambda x, i: F.linear(F.silu(x), x, x[:, 0]).reshape(2, 2, 4).transpose(0, 2) @ x[:2],
-    "hash": lambda x, i: ((i * 2654435761 & 0xFFFFFFFF) ^ (i >> 1) | (i << 3)) % 7 + i // 2,
+    "hash": lambda x, i: ((i * 2654435761 & 0xFFFFFFFF) ^ (i // 2) | (i << 3)) % 7 + i // 2,
     "sample": lambda x, i: (1 - x.softmax(-1).sort(descending=True)[0].cumsum(-1)).argmax(-1),
     "accept": lambda x, i: (x > 0).int().cumprod(1).sum(1).clamp(max=3).to(torch.int32),
     "where": lambda x, i: torch.where(x > 0, x, -torch.inf).masked_fill(~(x < 1), 0).topk(2)[0],
@@ -79,6 +79,9 @@ ILLEGAL = [
     ("fall back", lambda x: torch.fmax(x, x)),
     ("fall back", lambda x: x.logcumsumexp(0)),
     ("fall back", lambda x: x.mode()),
+    ("leaves the AI Cores", lambda x: x.long() >> 1),
+    ("leaves the AI Cores", lambda x: x.view(2, 2)[x.long()[:, None] * 0, x.long() * 0]),
+    ("leaves the AI Cores", lambda x: F.pad(x.long(), (0, 1))),
     ("synchronises", lambda x: torch.npu.synchronize()),
 ]
 
