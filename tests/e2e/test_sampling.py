@@ -257,7 +257,7 @@ def test_structured_output(zoo, overlap):
 
 @pytest.mark.parametrize("biased", [False, True])
 def test_samples_follow_the_targets_distribution(zoo, biased):
-    """Three tokens out of three each: 27 texts. The biased rule accepts 40% of drafts unseen."""
+    """Three tokens out of three each: 27 texts. The biased rule accepts 80% of drafts unseen."""
     target, (prompt,), samples = zoo.target(), prompts_of(3), 500
     options = dict(temperature=2.0, top_k=3, max_tokens=3, ignore_eos=True)
     chances = {(): 1.0}
@@ -272,7 +272,7 @@ def test_samples_follow_the_targets_distribution(zoo, biased):
             for token in row.topk(3).indices.tolist()
         }
 
-    rule = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.4, 0.16]}
+    rule = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.8, 0.64]}
     spec = drafted_by(zoo.noisy(), 2, **(rule if biased else {}))
     with engine(target, spec, batch_sizes=[64], max_num_seqs=64) as llm:
         params = [SamplingParams(seed=seed, **options) for seed in range(samples)]
