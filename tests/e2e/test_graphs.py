@@ -45,6 +45,7 @@ def test_every_batch_size_up_to_past_the_largest_graph(zoo, k):
             assert stats["decode_steps"] > before["decode_steps"]
             assert (stats["replays"] == stats["decode_steps"]) == (size <= 4)
         eager_steps = stats["prefill_steps"] + stats["decode_steps"] - stats["replays"]
+        eager_steps -= stats["prefill_replays"]
         assert calls == {"target": eager_steps, "draft": k * eager_steps}
         assert_all_accepted(llm)
 

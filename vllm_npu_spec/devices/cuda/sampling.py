@@ -117,7 +117,7 @@ def _draw(
         x = tl.reshape(tl.where(x >= floor, x / divisor, -float("inf")), [TILE // BLOCK, BLOCK])
         peaks = tl.max(x, 1)
         mass = tl.sum(tl.exp(x - tl.maximum(peaks, -3e38)[:, None]), 1)
-        drawn = tl.log(mass) + _gumbel(key, BLOCK + first // BLOCK + tl.arange(0, TILE // BLOCK))
+        drawn = tl.log(mass) + _gumbel(key, tl.arange(0, TILE // BLOCK) + first // BLOCK + BLOCK)
         merit, block = tl.max(peaks + tl.where(temperature == 0, 0.0, drawn), 0, True)
         best = tl.where(merit > record, first + block * BLOCK, best)
         record = tl.where(merit > record, merit, record)
