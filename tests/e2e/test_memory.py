@@ -61,7 +61,8 @@ def test_the_profile_includes_a_late_chunk_of_a_long_mla_prompt(zoo, monkeypatch
 
     monkeypatch.setattr(device.kernels, "full_attention", spy)
     options = dict(kv_cache_memory_bytes=None, max_num_batched_tokens=100, enforce_eager=True)
-    with engine(zoo.target("deepseek"), gpu_memory_utilization=0.1, **options) as llm:
+    (target, _), spec = zoo.with_mtp("deepseek"), {"method": "mtp", "num_speculative_tokens": 2}
+    with engine(target, spec, gpu_memory_utilization=0.1, **options) as llm:
         profiled = max(calls)
         calls.clear()
         run(llm, prompts_of(310), greedy(1))

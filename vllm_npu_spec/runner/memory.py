@@ -39,7 +39,8 @@ def _prefill(launcher: Launcher, chunks: list[int]) -> None:
     late = chunks[-1] > step.target.max_decode_query
     starts = [0] * (len(chunks) - 1) + [min(step.target.costliest_history, room) if late else 0]
     batch, row = Batch.build(device, config.num_speculative_tokens, 0, chunks, 0), step.rows.padding
-    batch.fill(device, [Slot(row, row, start) for start in starts], row)
+    slots = [Slot(row, row, at, skip=at, lead=n - 1) for at, n in zip(starts, chunks, strict=True)]
+    batch.fill(device, slots, row)
     hidden = step(batch, Variant.FULL, {}).verified.hidden
     logits = step.target.model.compute_logits(hidden[:ROWS_AT_A_TIME])
     step.sampler.logprobs.of_prompt(logits, logits.argmax(-1), asked=1)
