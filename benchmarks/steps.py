@@ -1,6 +1,6 @@
-"""What sampling, n-grams and arrivals cost a step, on thin models with dummy weights.
+"""What sampling, n-grams and arrivals cost a step, and what shared noise gains.
 
-python benchmarks/steps.py sampler | ngram | arrivals
+python benchmarks/steps.py sampler | ngram | arrivals | noise
 """
 
 import json
@@ -13,15 +13,20 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from vllm_npu_spec.cli.bench.command import ENVIRONMENT
 from vllm_npu_spec.cli.bench.shapes import FIELDS, LLAMA
+from vllm_npu_spec.cli.bench.workload import chat_prompts
 from vllm_npu_spec.cli.shutdown import shut_down
 
+HEAD = Path(__file__).parents[1] / "examples/smollm2-135m-eagle3"
+SMALL, MIDDLE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 NAMES = map(str, count())
 
 
 def start(folder: str, vocab: int, spec: dict[str, Any], **options: Any) -> Any:
+    """A thin model with dummy weights."""
     from vllm import LLM
 
     config = LLAMA | dict(zip(FIELDS, (2, 128, 256, 2, 1, vocab), strict=True))
@@ -106,8 +111,45 @@ def arrivals(folder: str) -> None:
     shut_down(llm)
 
 
+def tokens_a_step(llm: Any, temperature: float) -> float:
+    """Over the head's 40 evaluation prompts, each with its own seed."""
+    from vllm import SamplingParams
+
+    def totals() -> list[float]:
+        metrics = {metric.name: metric for metric in llm.get_metrics()}
+        return [metrics[f"vllm:spec_decode_num_{x}"].value for x in ("accepted_tokens", "drafts")]
+
+    prompts = chat_prompts(SMALL, json.loads((HEAD / "eval_prompts.json").read_text()))
+    params = [SamplingParams(temperature=temperature, seed=i, max_tokens=64) for i in range(40)]
+    before = totals()
+    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+    accepted, steps = (now - then for now, then in zip(totals(), before, strict=True))
+    return 1 + accepted / steps
+
+
+def noise(folder: str) -> None:
+    """Real models, whose drafts are the argmax and then share the noise. A count."""
+    from vllm import LLM
+
+    from vllm_npu_spec.spec_decode.proposer import Drafting
+
+    for target, method, drafter, temperatures in (
+        (MIDDLE, "draft_model", SMALL, [1.0]),
+        (SMALL, "eagle3", str(HEAD), [1.0, 0.6]),
+    ):
+        spec = {"method": method, "model": drafter, "num_speculative_tokens": 3}
+        options = {"enforce_eager": True, "disable_log_stats": False, "max_model_len": 512}
+        llm = LLM(target, speculative_config=spec, **options)
+        for temperature in temperatures:
+            with patch.object(Drafting, "draw", None):
+                argmax = tokens_a_step(llm, temperature)
+            shared = tokens_a_step(llm, temperature)
+            print(f"{method}, temperature {temperature}: {argmax:.2f} argmax, {shared:.2f} shared")
+        shut_down(llm)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sampler, ngram, arrivals)}
+    parts = {part.__name__: part for part in (sampler, ngram, arrivals, noise)}
     if len(sys.argv) != 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")

@@ -60,11 +60,14 @@ def test_the_lines_are_found():
         assert any(f'"method": "{method}"' in line for line in LINES)
 
 
-@pytest.mark.parametrize(
-    # The rig captures slowly. By default, `test_defaults.py` runs the README's line on it.
-    "line",
-    [pytest.param(x, marks=[pytest.mark.slow] * (DEVICE == "npu-sim")) for x in LINES],
-)
+def cases():
+    """The rig is slow, so it takes one line here and the README's in `test_defaults.py`."""
+    if DEVICE != "npu-sim":
+        return LINES
+    return [pytest.param(x, marks=pytest.mark.slow) for x in LINES if "DeepSeek-V3-w8a8" in x]
+
+
+@pytest.mark.parametrize("line", cases())
 def test_a_documented_line_serves(zoo, line):
     target, words = with_tiny_models(zoo, line)
     parsed = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words)

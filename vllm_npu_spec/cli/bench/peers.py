@@ -93,9 +93,9 @@ class Server:
         self.model = self._talk("models", None, lambda reply: json.load(reply)["data"][0]["id"])
 
     def time(self, work: Workload) -> list[Run]:
-        return [work.measure(self.name, *c, partial(self._decode, work)) for c in work.cases()]
+        return [work.measure(self.name, *c, partial(self.decode, work)) for c in work.cases()]
 
-    def _decode(self, work: Workload, prompts: Prompts, tokens: int) -> Sample:
+    def decode(self, work: Workload, prompts: Prompts, tokens: int) -> Sample:
         """From the batch's first token to its last: a stream does not say what one step made."""
         request = {
             "model": self.model,
