@@ -16,7 +16,8 @@ COMMAND = [str(Path(sys.executable).with_name("vllm-npu-spec")), "check"]
 ATTENTION = "npu_fused_infer_attention_score_v2"
 # What each device leaves to the reference, apart from the sampler's kernels.
 LEFT_TO_THE_REFERENCE = {
-    "cpu": {"route", "experts", "remote_experts", "int8_linear", "int8_experts", "dense_attention"},
+    "cpu": {"route", "int8_linear", "dense_attention"}
+    | {"experts", "remote_experts", "masked_experts", "int8_experts"},
     "npu-sim": {"linear"},
 }
 

@@ -53,13 +53,13 @@ def test_the_profile_includes_a_late_chunk_of_a_long_mla_prompt(zoo, monkeypatch
     monkeypatch.setattr(mla, "HISTORY_CHUNK", BLOCK)
     device, calls = get_device(), []
     device.open(0)
-    attend = device.kernels.full_attention
+    attend = device.kernels.history_attention
 
     def spy(query, key, *rest):
         calls.append((len(query), len(key)))
         return attend(query, key, *rest)
 
-    monkeypatch.setattr(device.kernels, "full_attention", spy)
+    monkeypatch.setattr(device.kernels, "history_attention", spy)
     options = dict(kv_cache_memory_bytes=None, max_num_batched_tokens=100, enforce_eager=True)
     (target, _), spec = zoo.with_mtp("deepseek"), {"method": "mtp", "num_speculative_tokens": 2}
     with engine(target, spec, gpu_memory_utilization=0.1, **options) as llm:

@@ -115,8 +115,8 @@ class Tape(TorchDispatchMode):
             return op(*args, **kwargs)  # the host's work alone
         written = written_by(op, args, kwargs)
         self.written.update(map(storage_id, written))
-        # The KV write holds back by itself in a capture, which spares a copy of the cache.
-        if op._opname != "npu_scatter_pa_kv_cache":
+        # The KV writes hold back by themselves in a capture, which spares a copy of the cache.
+        if op._opname not in ("npu_scatter_pa_kv_cache", "npu_kv_rmsnorm_rope_cache"):
             old = [tensor for tensor in written if storage_id(tensor) not in self._made]
             self._undo += [(tensor.detach(), tensor.clone()) for tensor in old if tensor.numel()]
         run = _waited(op) if op.namespace == "c10d" else op

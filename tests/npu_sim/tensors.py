@@ -43,6 +43,8 @@ def written_by(op: Any, args: Any, kwargs: dict) -> list[torch.Tensor]:
     named = by_name(op, args, kwargs)
     if op.namespace == "c10d":  # its schemas, like that of attention's `out`, mark no writes
         return list(tensors_in(named))
+    if op._opname == "npu_kv_rmsnorm_rope_cache":
+        return [named["k_cache"], named["ckv_cache"]]
     names = [
         spec.name
         for spec in op._schema.arguments

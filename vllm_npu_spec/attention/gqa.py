@@ -72,7 +72,7 @@ class GqaImpl(AttentionImpl):
         assert meta.paged is not None
         kernels.write_kv(key, value, kv_cache, meta.slots)
         if meta.keyless is None:
-            return output.copy_(meta.paged(query, kv_cache, self.scale, window=self.window)[0])
+            return meta.paged.into(output, query, kv_cache, self.scale, self.window)
         result = meta.shard.attend(meta.paged, meta.keyless, query, None, kv_cache, self.scale)
         if meta.history_only:
             new = kernels.causal_attention(query, key, value, meta.span.layout, self.scale)

@@ -1,6 +1,8 @@
 """What the attention layers of one forward pass share. T counts tokens and B requests."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +12,8 @@ from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.graph import GraphParams
 from vllm_npu_spec.devices.kernels import PagedAttention
 from vllm_npu_spec.devices.span import Bounds, Layout, Span
+
+Plan = TypeVar("Plan")
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,13 @@ class Metadata:
     history_only: bool
     # [T] bool, under context parallelism: this rank has none of the keys that `paged` covers.
     keyless: Tensor | None
+    _plans: dict[str, Any] = field(default_factory=dict, init=False)
+
+    def shared(self, name: str, make: Callable[[], Plan]) -> Plan:
+        """What the first layer to ask makes, and the others of this pass reuse."""
+        if name not in self._plans:
+            self._plans[name] = make()
+        return self._plans[name]
 
     @classmethod
     def derive(

@@ -36,6 +36,10 @@ def check_models(config: VllmConfig, device: Device) -> None:
         device.check_model(shape_of(model, config))
 
 
+def is_served(model: ModelConfig) -> bool:
+    return bool(set(model.architectures) & {*ARCHITECTURES})
+
+
 def _is_latent(model: ModelConfig) -> bool:
     return bool(getattr(model.hf_text_config, "kv_lora_rank", None))
 
@@ -46,7 +50,7 @@ def _check_architecture(model: ModelConfig) -> None:
         "pooling models": model.runner_type == "pooling",
         "hybrid and attention-free models": model.is_hybrid or model.is_attention_free,
         "sparse attention (index_topk)": hasattr(model.hf_text_config, "index_topk"),
-        f"the architecture {model.architectures}": not set(model.architectures) & {*ARCHITECTURES},
+        f"the architecture {model.architectures}": not is_served(model),
     }
     for kind, applies in kinds.items():
         if applies:

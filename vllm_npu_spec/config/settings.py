@@ -16,6 +16,8 @@ WORDS |= {"false": False, "0": False, "no": False, "off": False, "": False, "non
 @dataclass(frozen=True)
 class Settings:
     adaptive: bool = False  # pick the number of drafts from measured step times and acceptance
+    fused: bool = True  # use the device's fused operators, where plain ones would also do
+    force_async: bool = False  # keep async scheduling, even where its slack rows are costly
 
     @classmethod
     def of(cls, config: VllmConfig) -> "Settings":

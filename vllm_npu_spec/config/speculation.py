@@ -4,6 +4,7 @@ from dataclasses import MISSING, fields
 
 from vllm.config import SpeculativeConfig, VllmConfig
 
+from vllm_npu_spec.config.models import is_served, shape_of
 from vllm_npu_spec.config.settings import Settings
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
@@ -98,11 +99,17 @@ def settle_overlap(config: VllmConfig, device: Device) -> None:
     spec, limit = config.speculative_config, device.max_decode_rows
     if limit is None or spec is None or not config.scheduler_config.async_scheduling:
         return
-    rows = spec.num_speculative_tokens + 1 + (spec.method == "draft_model") + overlap_slack(config)
+    verified, slack = spec.num_speculative_tokens + 1, overlap_slack(config)
+    rows = verified + (spec.method == "draft_model") + slack
     if config.parallel_config.decode_context_parallel_size > 1:
         reason = "context parallelism needs exact lengths"
     elif rows > limit:
         reason = f"{spec.num_speculative_tokens} drafts would need {rows} of {limit} query rows"
+    # By now vLLM has turned its default into True, which hides an explicit --async-scheduling.
+    elif Settings.of(config).force_async or not is_served(config.model_config):
+        return
+    elif cost := device.costly_slack(shape_of(config.model_config, config), verified, slack):
+        reason = f"{cost} (npu_spec.force_async keeps it on)"
     else:
         return
     config.scheduler_config.async_scheduling = False

@@ -32,6 +32,16 @@ class Int8Weight:
         return Int8Weight(self.values[index], self.scale[index])
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """The input of a linear layer, from a norm that has quantized it already."""
+
+    values: Tensor  # [T, in] int8
+    steps: Tensor | None  # [T] float32, unless the input is static
+    dtype: torch.dtype  # of the layer's output
+    ndim = 2  # vLLM's linear layers ask.
+
+
 def widened_product(x: Tensor, values: Tensor) -> Tensor:
     """Float32 is exact while the sums stay below 2 ** 24."""
     columns, chunks = x.float().T, values.split(max(1, CHUNK // values.shape[1]))

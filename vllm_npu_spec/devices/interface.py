@@ -76,6 +76,13 @@ class Device(ABC):
     def check_model(self, shape: ModelShape) -> None:  # noqa: B027
         """Raise ValueError for a model that the kernels cannot serve."""
 
+    def costly_slack(self, shape: ModelShape, rows: int, slack: int) -> str | None:
+        """Why `slack` more query rows would cost more than overlap saves, if they would."""
+        return None
+
+    def use_fused(self, fused: bool) -> None:  # noqa: B027
+        """Choose between fused and plain operators, after `open` and before any weights load."""
+
     def spare_blocks(self, slots: int, reread: int) -> int:
         """How many blocks a cache tensor must show beyond those that the scheduler hands out.
 

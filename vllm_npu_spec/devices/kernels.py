@@ -14,12 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_npu_spec.devices import int8, lookup, reference, sampling
-from vllm_npu_spec.devices.int8 import Int8Weight
+from vllm_npu_spec.devices.int8 import Int8Weight, Quantized, StaticInput
 from vllm_npu_spec.devices.sampling import Settings
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
 
 Linear = Callable[[Tensor, Tensor | None], Tensor]  # (input [T, in], bias) -> [T, out]
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # (input [T, hidden], weights, ids) -> same
+Int8Norm = Callable[[Tensor, Tensor], tuple[Quantized, Tensor]]  # as `add_rms_norm`
+Attended = tuple[Tensor, Tensor]  # output [T, H, width], log-sum-exp [T, H] float32
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,66 @@ class PagedAttention:
         pages = *cache, span.block_table, span.layout.starts, span.kv_lens
         return reference.paged_attention(query, query_rope, *pages, scale, span.causal, window)
 
+    def into(
+        self, output: Tensor, query: Tensor, cache: KVCache, scale: float, window: int | None
+    ) -> Tensor:
+        """GQA, with the result in the contiguous `output`."""
+        return output.copy_(self(query, cache, scale, window=window)[0])
+
+    def absorbed(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        cache: KVCache,
+        scale: float,
+        key_up: Tensor,
+        value_up: Tensor,
+    ) -> Tensor:
+        """MLA between its up-projections, [H, width, latent] and [H, latent, width]."""
+        out, _ = self(by_head(query, key_up), cache, scale, query_rope=query_rope)
+        return by_head(out, value_up)
+
+
+def by_head(x: Tensor, weight: Tensor) -> Tensor:
+    """[T, H, in] times [H, in, out]."""
+    return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1)
+
+
+class Latents:
+    """MLA's rope and cache write. Made once for a pass, and called by each layer.
+
+    A device may reorder a rotated vector, if it does so for queries and keys alike.
+    """
+
+    def __init__(self, kernels: "Kernels", positions: Tensor, slots: Tensor, table: Tensor) -> None:
+        self.kernels, self.positions, self.slots, self.table = kernels, positions, slots, table
+
+    def rotate(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """[T, H, rotary] and [T, 1, rotary]."""
+        flat = query.flatten(1), key.flatten(1)
+        rotated = self.kernels.rope(self.positions, *flat, self.table, key.shape[-1], False)
+        return rotated[0].view(query.shape), rotated[1].view(key.shape)
+
+    def store(
+        self, query: Tensor, compressed: Tensor, weight: Tensor, eps: float, cache: KVCache
+    ) -> Tensor:
+        """Normalise, rotate and cache `compressed` [T, latent + rotary]; rotate `query`."""
+        latent, key = compressed[:, : len(weight)], compressed[:, None, len(weight) :]
+        query, key = self.rotate(query, key)
+        latent = self.kernels.rms_norm(latent, weight, eps)
+        self.kernels.write_kv(latent[:, None], key, cache, self.slots)
+        return query
+
 
 class Kernels:
+    fused = False  # operators are in use that `npu_spec.fused` can turn off
     skips_rows = False  # `floors` spends no time on a row that has no cut-off
 
     def plan_attention(self, span: Span) -> PagedAttention:
         return PagedAttention(span)
+
+    def plan_latents(self, positions: Tensor, slots: Tensor, table: Tensor) -> Latents:
+        return Latents(self, positions, slots, table)
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         """Reads. Store [T, KV heads, width] at `slots` [T] int32, skipping slots of -1."""
@@ -84,6 +140,28 @@ class Kernels:
     ) -> tuple[Tensor, Tensor]:
         """One request's queries over all given keys: (output, log-sum-exp). Never captured."""
         return reference.attention(query, key, value, scale, causal=False)
+
+    def history_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        query_lens: tuple[int, ...],
+        kv_lens: tuple[int, ...],
+        scale: float,
+    ) -> Attended:
+        """`full_attention` for several requests, each with at least one key. Never captured."""
+        requests = zip(
+            query.split(query_lens), key.split(kv_lens), value.split(kv_lens), strict=True
+        )
+        outs, lses = zip(*(self.full_attention(*one, scale) for one in requests), strict=True)
+        return torch.cat(outs), torch.cat(lses)
+
+    def merge_attention(self, a: Attended, b: Attended) -> Attended:
+        """Join attention over two disjoint sets of keys, neither of them empty."""
+        share = (b[1] - a[1]).sigmoid()[..., None]
+        out = torch.lerp(a[0].float(), b[0].float(), share)
+        return out.to(a[0].dtype), torch.logaddexp(a[1], b[1])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight
@@ -142,6 +220,12 @@ class Kernels:
 
     def pack_int8_linear(self, weight: Int8Weight) -> Linear:
         return partial(int8.linear, self.int8_product, weight)
+
+    def pack_int8_norm(
+        self, weight: Tensor, eps: float, static: StaticInput | None
+    ) -> Int8Norm | None:
+        """A norm that also quantizes, if the device has one. Its int8 linears take the result."""
+        return None
 
     def pack_int8_experts(
         self, gate_up: Int8Weight, down: Int8Weight, first: int, total: int

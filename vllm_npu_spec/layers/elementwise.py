@@ -1,5 +1,8 @@
 """Norm, activation and rotary embedding, on the device's kernels."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.activation import SiluAndMul
@@ -10,12 +13,17 @@ from vllm_npu_spec.devices import get_device
 
 @RMSNorm.register_oot
 class DeviceRMSNorm(RMSNorm):
+    # Takes the place of the norm with a residual, where only an int8 layer reads the result.
+    quantizing: Callable[[Tensor, Tensor], tuple[Any, Tensor]] | None = None
+
     def forward_oot(
         self, x: Tensor, residual: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
         kernels = get_device().kernels
         if residual is None:
             return kernels.rms_norm(x, self.weight, self.variance_epsilon)
+        if self.quantizing:
+            return self.quantizing(x, residual)
         return kernels.add_rms_norm(x, residual, self.weight, self.variance_epsilon)
 
 

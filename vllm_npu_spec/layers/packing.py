@@ -40,6 +40,21 @@ def take_float_weight(layer: VllmModule) -> Tensor:
     return weight
 
 
+def fuse_norms(layer: VllmModule) -> None:
+    """Let a decoder layer's norms quantize for the int8 layers that alone read them."""
+    attention = layer.self_attn
+    first = getattr(attention, "qkv_proj", None) or getattr(attention, "fused_qkv_a_proj", None)
+    # With its tokens shared out among ranks, a layer gathers what its first norm returns.
+    gathers = getattr(layer, "use_sequence_parallel_moe", False)
+    for norm, reader, as_tensor in (
+        (layer.input_layernorm, first, gathers),
+        (layer.post_attention_layernorm, getattr(layer.mlp, "gate_up_proj", None), False),
+    ):
+        pack = getattr(getattr(reader, "quant_method", None), "pack_norm", None)
+        if pack and getattr(norm, "bias", None) is None:
+            norm.quantizing = pack(norm.weight.data, norm.variance_epsilon, as_tensor)
+
+
 def pack_weights(kernels: Kernels, models: Sequence[VllmModule], config: ModelConfig) -> None:
     """Once all are loaded: to share a layer, the draft compares its weight with the target's."""
     layers = [item for model in models for item in model.named_modules(remove_duplicate=False)]
@@ -48,6 +63,8 @@ def pack_weights(kernels: Kernels, models: Sequence[VllmModule], config: ModelCo
             layer.absorb(take_float_weight(layer.parts.kv_b_proj))
         elif isinstance(layer, DeviceRope):
             layer.cos_sin_cache = layer.cos_sin_cache.to(config.dtype)
+        elif hasattr(layer, "post_attention_layernorm"):
+            fuse_norms(layer)
     for name, layer in layers:
         method = type(getattr(layer, "quant_method", None))
         if method not in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):

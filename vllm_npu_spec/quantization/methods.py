@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.devices.int8 import Int8Weight, StaticInput
+from vllm_npu_spec.devices.int8 import Int8Weight, Quantized, StaticInput
 from vllm_npu_spec.layers.experts import RoutesOnDevice, first_local_expert
 
 SHARDS: dict[Any, int] = {None: 0, "q": 0, "k": 1, "v": 2}
@@ -31,6 +31,13 @@ def take(layer: nn.Module, name: str) -> Tensor:
         raise ValueError(f"The checkpoint lacks a {name} for {where}. Download it again.")
     delattr(layer, name)
     return data
+
+
+def sum_over_ranks(x: Tensor) -> Tensor:
+    """Over the host network: the cards' collectives would time out on a rank that loads slowly."""
+    total = x.to("cpu", copy=True)
+    torch.distributed.all_reduce(total, group=get_tp_group().cpu_group)
+    return total.to(x.device)
 
 
 class Int8Linear(LinearMethodBase):
@@ -67,7 +74,25 @@ class Int8Linear(LinearMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if not layer.prefix.endswith("kv_b_proj"):  # MLA dequantizes that one, and never calls it.
-            self.parts = [get_device().kernels.pack_int8_linear(w) for w in self._weights(layer)]
+            weights = self._weights(layer)
+            self.parts = [get_device().kernels.pack_int8_linear(weight) for weight in weights]
+            self.static = weights[0].static
+
+    def pack_norm(
+        self, weight: Tensor, eps: float, as_tensor: bool
+    ) -> Callable[[Tensor, Tensor], tuple[Any, Tensor]] | None:
+        """A norm with a residual that returns this layer's input in int8, if there can be one."""
+        if len(self.parts) > 1 or (as_tensor and self.static is None):
+            return None
+        norm = get_device().kernels.pack_int8_norm(weight, eps, self.static)
+        if norm is None or not as_tensor:
+            return norm
+
+        def values_only(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+            rows, total = norm(x, residual)
+            return rows.values, total
+
+        return values_only
 
     def _weights(self, layer: nn.Module) -> list[Int8Weight]:
         """One weight, or one for each fused part if they quantize their input differently."""
@@ -82,7 +107,7 @@ class Int8Linear(LinearMethodBase):
             # It holds the layer's bias and the offset's correction for whole rows. Each rank
             # corrects its own columns, or the reduction would cancel large rounded terms.
             split = isinstance(layer, RowParallelLinear) and layer.tp_size > 1
-            whole = tensor_model_parallel_all_reduce(sums.float()).int() if split else sums
+            whole = sum_over_ranks(sums) if split else sums
             if not split or layer.tp_rank == 0:
                 bias += loaded["quant_bias"] + offset * whole
         scale = loaded["deq_scale"] if "deq_scale" in loaded else loaded["weight_scale"] * step
@@ -102,7 +127,10 @@ class Int8Linear(LinearMethodBase):
             scale = loaded["deq_scale"] / loaded["input_scale"]
         return (values * scale[:, None]).to(layer.params_dtype)
 
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
+        """`x` is a float tensor, or what the norm from `pack_norm` returns."""
+        if x.dtype == torch.int8:
+            x = Quantized(x, None, layer.params_dtype)
         if len(self.parts) == 1:
             return self.parts[0](x, bias)
         out = torch.cat([part(x, None) for part in self.parts], -1)

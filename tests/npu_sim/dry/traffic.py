@@ -8,7 +8,8 @@ from torch import Tensor
 from tests.npu_sim.kernels.registry import complete
 from tests.npu_sim.tensors import tensors_in, written_by
 
-_WEIGHT_OF = {"mm": "mat2", "addmm": "mat2", "bmm": "mat2", "npu_quant_matmul": "x2"}
+_WEIGHT_OF = {"mm": "mat2", "addmm": "mat2", "bmm": "mat2"}
+_WEIGHT_OF |= {"npu_quant_matmul": "x2", "npu_transpose_batchmatmul": "weight"}
 _GATHERS = {"index", "index_select", "gather", "take", "embedding"}
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 
@@ -67,6 +68,14 @@ class Meter:
     def _npu_scatter_pa_kv_cache(self, named: dict, result) -> Traffic:
         return Traffic(2 * size(named["key"], named["value"]) + size(named["slot_mapping"]))
 
+    def _npu_kv_rmsnorm_rope_cache(self, named: dict, result) -> Traffic:
+        others = size(named["gamma"], named["cos"], named["sin"], named["index"])
+        return Traffic(2 * size(named["kv"]) + others)
+
+    def _npu_add_rms_norm_quant(self, named: dict, result) -> Traffic:
+        """The second result is written only for a second scale."""
+        return Traffic(size(named, result[0], result[2]))
+
     def _npu_mrope(self, named: dict, result) -> Traffic:
         rows = len(named["positions"]) * size(named["cos_sin_cache"][0])
         return Traffic(rows + size(named["positions"], named["query"], named["key"], result))
@@ -81,12 +90,18 @@ class Meter:
         inputs = size(named["x"], named["expert_idx"])
         return Traffic(inputs + self._local(result[0]) + size(result[1:]))
 
+    def _grouped(self, x: Tensor, weight, scale, *rows) -> Traffic:
+        chosen = 1 - (1 - 1 / self._experts) ** len(x)
+        weights, scales = round(chosen * size(weight)), round(chosen * size(scale))
+        return Traffic(weights + scales + self._local(x, rows), weights)
+
     def _npu_grouped_matmul(self, named: dict, result) -> Traffic:
-        chosen = 1 - (1 - 1 / self._experts) ** len(named["x"][0])
-        weights = round(chosen * size(named["weight"]))
-        scales = round(chosen * size(named["scale"]))
-        rows = self._local(named["x"], named["per_token_scale"], result)
-        return Traffic(weights + scales + rows, weights)
+        x, rows = named["x"][0], (named["per_token_scale"], result)
+        return self._grouped(x, named["weight"], named["scale"], rows)
+
+    def _npu_grouped_matmul_swiglu_quant_v2(self, named: dict, result) -> Traffic:
+        rows = named["x_scale"], result
+        return self._grouped(named["x"], named["weight"], named["weight_scale"], rows)
 
     def _npu_moe_token_unpermute(self, named: dict, result) -> Traffic:
         others = size(named["sorted_indices"], named["probs"], result)

@@ -34,7 +34,7 @@ def scatter_kv(key, value, key_cache, value_cache, slot_mapping, cache_mode):
         cache.flatten(0, 1).index_copy_(0, slot_mapping[kept].long(), new[kept])
 
 
-def _normalise(x, gamma, epsilon, dtype):
+def normalise(x, gamma, epsilon, dtype):
     require(
         gamma.dim() and x.shape[-gamma.dim() :] == gamma.shape, "gamma must match the last dims"
     )
@@ -46,7 +46,7 @@ def _normalise(x, gamma, epsilon, dtype):
 def rms_norm(input, gamma, epsilon):
     require_floats(input)
     require(gamma.dtype in (input.dtype, torch.float32), "gamma needs x's dtype or float32")
-    return _normalise(input.float(), gamma, epsilon, input.dtype)
+    return normalise(input.float(), gamma, epsilon, input.dtype)
 
 
 @kernel("npu_add_rms_norm")
@@ -55,7 +55,7 @@ def add_rms_norm(x1, x2, gamma, epsilon):
     require(x1.shape == x2.shape, "x1 and x2 must have one shape")
     require(x1.numel(), "takes no empty tensors")
     total = x1.float() + x2
-    return *_normalise(total, gamma, epsilon, x1.dtype), total.to(x1.dtype).contiguous()
+    return *normalise(total, gamma, epsilon, x1.dtype), total.to(x1.dtype).contiguous()
 
 
 @kernel("npu_swiglu")

@@ -3,6 +3,7 @@
 from itertools import accumulate, pairwise
 
 import torch
+import torch.nn.functional as F
 
 from tests.npu_sim.errors import require
 from tests.npu_sim.kernels.quant import DTYPES, dynamic_quant, int8_product
@@ -86,7 +87,7 @@ def init_routing(
     require(0 <= low < high <= expert_num, "active_expert_range must lie within expert_num")
     ids = expert_idx.flatten()
     require(active_num in (-1, 0) or active_num >= len(ids), "npu-sim drops no rows by active_num")
-    require(expert_tokens_num_type in (0, 1), "npu-sim models only counts and their running sum")
+    require(expert_tokens_num_type == 1, "npu-sim models only counts; there is no running sum")
     require(quant_mode == -1 or (quant_mode == 1 and scale is None), "quant_mode is not modelled")
     if quant_mode == 1:
         x, scale = dynamic_quant(x, None)
@@ -109,7 +110,7 @@ def init_routing(
     counts = torch.bincount(ids[order] - low, minlength=high - low)
     if not expert_tokens_num_flag:
         counts.fill_(-1)
-    return rows, row_idx, counts if expert_tokens_num_type else counts.cumsum(0), scales
+    return rows, row_idx, counts, scales
 
 
 def _only(tensors, name):
@@ -182,9 +183,31 @@ def grouped_matmul(
     return [(y if per_token is None else y * per_token[:, None]).to(dtype)]
 
 
+@kernel("npu_grouped_matmul_swiglu_quant_v2")
+def grouped_matmul_swiglu_quant(x, weight, weight_scale, x_scale, group_list, group_list_type):
+    weight, weight_scale = _only(weight, "weight"), _only(weight_scale, "weight_scale")
+    require(x.dtype == weight.dtype == torch.int8, "x and weight must be int8")
+    fits = x.dim() == 2 and weight.dim() == 3 and x.shape[1] == weight.shape[1]
+    require(fits, "needs x [M, K] and weight [E, K, N]")
+    experts, k, n = weight.shape
+    require(k < 65536 and n <= 10240 and n % 2 == 0, "needs K below 65536 and an even N to 10240")
+    fits = (weight_scale.dtype, weight_scale.shape) == (torch.float32, (experts, n))
+    require(fits, "weight_scale must be float32 [E, N]")
+    fits = (x_scale.dtype, x_scale.shape) == (torch.float32, x.shape[:1])
+    require(fits, "x_scale must be float32 [M]")
+    bounds = _group_bounds(group_list, group_list_type, experts, len(x))
+    rows, scales = _garbage(x, len(x), n // 2), _garbage(x_scale, len(x))
+    for expert, (start, end) in enumerate(bounds):
+        if start < end:
+            y = int8_product(x[start:end], weight[expert]).float() * weight_scale[expert]
+            gate, up = (y * x_scale[start:end, None]).chunk(2, -1)
+            rows[start:end], scales[start:end] = dynamic_quant(F.silu(gate) * up, None)
+    return rows, scales
+
+
 @kernel("npu_moe_token_unpermute")
 def token_unpermute(permuted_tokens, sorted_indices, probs):
-    """A NaN spreads even from a row of weight zero: no page says that such rows are skipped."""
+    """A row of weight zero is not read. That is from the kernel's source; no page says so."""
     require_floats(permuted_tokens)
     require(permuted_tokens.dim() == 2, "permuted_tokens must be [T * k, H]")
     rows = len(permuted_tokens)
@@ -203,4 +226,5 @@ def token_unpermute(permuted_tokens, sorted_indices, probs):
     weighted = sorted_indices[probs.flatten() != 0]
     require(len(weighted.unique()) == len(weighted), "indices that carry weight must be unique")
     picked = permuted_tokens[sorted_indices].float().unflatten(0, probs.shape)
+    picked.masked_fill_(probs[..., None] == 0, 0)
     return (picked * probs[..., None]).sum(1).to(permuted_tokens.dtype)

@@ -3,6 +3,7 @@
 import torch
 
 from tests.npu_sim.errors import require
+from tests.npu_sim.kernels.dense import normalise
 from tests.npu_sim.kernels.registry import FLOATS, kernel, require_floats
 
 # The schemas type a dtype as `int`, so it arrives as its number in c10::ScalarType.
@@ -43,6 +44,38 @@ def quantize(input, scales, zero_points, dtype, axis, div_mode):
     x = input.float().movedim(axis, -1)
     x = x / scales if div_mode else x * scales
     return _to_int8((x if zero_points is None else x + zero_points).movedim(-1, axis))
+
+
+def _add_and_normalise(x1, x2, gamma, epsilon):
+    """The norm in float32, and the sum."""
+    require_floats(x1, x2, gamma)
+    require(x1.shape == x2.shape, "x1 and x2 must have one shape")
+    require(x1.numel(), "takes no empty tensors")
+    require(gamma.dim() == 1, "gamma must have one dimension")
+    total = x1.float() + x2
+    return normalise(total, gamma, epsilon, torch.float32)[0], total.to(x1.dtype).contiguous()
+
+
+@kernel("npu_add_rms_norm_quant")
+def add_rms_norm_quant(x1, x2, gamma, scales1, zero_points1, epsilon):
+    normed, total = _add_and_normalise(x1, x2, gamma, epsilon)
+    dtypes = (x1.dtype,) * 2 if x1.dtype == torch.bfloat16 else (torch.float32, torch.int32)
+    for name, vector, dtype in zip(
+        ("scales1", "zero_points1"), (scales1, zero_points1), dtypes, strict=True
+    ):
+        fits = vector is None or (vector.dtype, vector.shape) == (dtype, gamma.shape)
+        require(fits, f"{name} must be {dtype} with gamma's shape")
+    rows = _to_int8(normed / scales1 + (0 if zero_points1 is None else zero_points1))
+    return rows, torch.full_like(rows, 127), total
+
+
+@kernel("npu_add_rms_norm_dynamic_quant")
+def add_rms_norm_dynamic_quant(x1, x2, gamma, epsilon, output_mask):
+    require(output_mask in (None, [True, False]), "npu-sim models only the first output")
+    require(x1.dim() > 1, "x1 needs at least two dimensions")
+    normed, total = _add_and_normalise(x1, x2, gamma, epsilon)
+    rows, scale = dynamic_quant(normed, None)
+    return rows, rows.new_empty(0), total, scale, scale.new_empty(0)
 
 
 @kernel("npu_quant_matmul")

@@ -28,6 +28,9 @@ NO_MOE = "MoE models cannot run here."
 NO_INT8 = "Use a checkpoint that is not quantized."
 NO_DRAFTS = "Serve without --speculative-config."
 NO_DCP = "Serve without --decode-context-parallel-size."
+NO_FUSED = (
+    """Set npu_spec.fused: false, with --additional-config '{"npu_spec": {"fused": false}}'."""
+)
 NO_GRAPHS = "Serve with --enforce-eager."
 
 PROBES = (
@@ -52,6 +55,13 @@ PROBES = (
         "kernels",
         "remote_experts",
         "experts of other ranks add nothing",
+        NO_FUSED,
+        ("experts", "swiglu"),
+    ),
+    Probe(
+        "kernels",
+        "masked_experts",
+        "the same with npu_spec.fused off",
         "Serve without --enable-expert-parallel.",
         ("experts", "swiglu"),
     ),
@@ -93,6 +103,14 @@ PROBES = (
         needs=("write_kv", *PAGED),
     ),
     Probe("attention", "event_order", "back-to-back replays keep their lengths", NO_GRAPHS, PAGED),
+    Probe("fused", "attention_output", "attention fills the layer's output", NO_FUSED, PAGED),
+    Probe("fused", "absorbed_mla", "MLA decode with its matmuls by head", NO_FUSED, ("mla",)),
+    Probe("fused", "latent_rope", "MLA's interleaved rope", NO_FUSED),
+    Probe("fused", "latent_store", "MLA's norm, rope and KV write in one", NO_FUSED),
+    Probe("fused", "attention_merge", "the merge of a prefill with its history", NO_FUSED),
+    Probe("fused", "swiglu_experts", "W8A8 experts with SwiGLU in their matmul", NO_FUSED),
+    Probe("fused", "static_norm", "RMS norm with static int8 output", NO_FUSED),
+    Probe("fused", "dynamic_norm", "RMS norm with dynamic int8 output", NO_FUSED),
     Probe(
         "collectives",
         "graph_collectives",

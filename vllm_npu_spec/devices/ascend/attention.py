@@ -17,10 +17,12 @@ import torch_npu
 from torch import Tensor
 
 from vllm_npu_spec.devices.ascend.graph import Task
-from vllm_npu_spec.devices.kernels import PagedAttention
+from vllm_npu_spec.devices.ascend.limits import latent_heads
+from vllm_npu_spec.devices.kernels import Attended, PagedAttention
 from vllm_npu_spec.devices.span import KVCache, Span
 
 UNMASKED, CAUSAL, BAND = 0, 3, 4  # the operator's `sparse_mode`
+WITH_LSE = 1  # the `update_type` of a merge
 MASK_SIZE = 2048  # whatever the real lengths
 
 fused_attention = torch_npu.npu_fused_infer_attention_score_v2
@@ -86,13 +88,28 @@ class AscendAttention(PagedAttention):
         with_lse: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         heads = query.shape[1]
+        out, lse = self._rows(query, cache, scale, query_rope, window, with_lse)
+        return self._pick(out)[:, :heads], self._pick(lse)[:, :heads, 0] if with_lse else None
+
+    def _rows(
+        self,
+        query: Tensor,
+        cache: KVCache,
+        scale: float,
+        query_rope: Tensor | None = None,
+        window: int | None = None,
+        with_lse: bool = False,
+        layout: str = "TND",
+    ) -> tuple[Tensor, Tensor]:
+        """The results with slack rows and padded heads, in memory that the next call may reuse."""
+        heads = query.shape[1]
         blocks, block_size, kv_heads, _ = cache.key.shape
         options: dict[str, Any] = {}
         if query_rope is None:
             key, value = cache.key.flatten(2), cache.value.flatten(2)
             width = cache.value.shape[-1]
         else:
-            if extra := (1 << (heads - 1).bit_length()) - heads:  # MLA wants a power of two.
+            if extra := latent_heads(heads) - heads:
                 query, query_rope = (F.pad(x, (0, 0, 0, extra)) for x in (query, query_rope))
             key = value = cache.key.view(blocks, 1, block_size, -1)
             width = key.shape[-1]
@@ -111,11 +128,10 @@ class AscendAttention(PagedAttention):
             num_query_heads=query.shape[1],
             num_key_value_heads=kv_heads,
             softmax_scale=scale,
-            input_layout="TND",
+            input_layout=layout,
             return_softmax_lse=with_lse,
         )
-        out, lse = self._attend((query, key, value), width, options)
-        return self._pick(out)[:, :heads], self._pick(lse)[:, :heads, 0] if with_lse else None
+        return self._attend((query, key, value), width, options)
 
     def _attend(
         self, tensors: tuple[Tensor, Tensor, Tensor], width: int, options: dict[str, Any]
@@ -124,7 +140,9 @@ class AscendAttention(PagedAttention):
         if params is None:
             return fused_attention(*tensors, actual_seq_kvlen=self._kv_lens(), **options)
         take = partial(params.workspace.take, device=query.device)
-        out = take("out", (*query.shape[:2], width), query.dtype)
+        rows, heads = query.shape[:2]
+        leading = (heads, rows) if options["input_layout"] == "TND_NTD" else (rows, heads)
+        out = take("out", (*leading, width), query.dtype)
         lse_shape = (*query.shape[:2], 1) if options["return_softmax_lse"] else (1,)
         lse = take("lse", lse_shape, torch.float32)
         largest = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(
@@ -157,3 +175,36 @@ class AscendAttention(PagedAttention):
         if self._places is not None:
             return rows.index_select(0, self._places)
         return rows if self.span.params is None else rows.clone()
+
+
+class FusedAttention(AscendAttention):
+    """With no copy between the operator's rows and the layer that reads them."""
+
+    def into(
+        self, output: Tensor, query: Tensor, cache: KVCache, scale: float, window: int | None
+    ) -> Tensor:
+        rows, _ = self._rows(query, cache, scale, window=window)
+        if self._places is None:
+            return output.copy_(rows)
+        return torch.index_select(rows, 0, self._places, out=output)
+
+    def absorbed(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        cache: KVCache,
+        scale: float,
+        key_up: Tensor,
+        value_up: Tensor,
+    ) -> Tensor:
+        multiply = partial(torch_npu.npu_transpose_batchmatmul, perm_x2=[0, 1, 2], perm_y=[1, 0, 2])
+        query = multiply(query, key_up, perm_x1=[1, 0, 2])
+        by_head, _ = self._rows(query, cache, scale, query_rope, layout="TND_NTD")
+        rows = multiply(by_head[: len(value_up)], value_up, perm_x1=[0, 1, 2])
+        return rows if self._places is None else rows.index_select(0, self._places)
+
+
+def merge(a: Attended, b: Attended) -> Attended:
+    outs, lses = [a[0].flatten(0, 1), b[0].flatten(0, 1)], [a[1].flatten(), b[1].flatten()]
+    out, lse = torch_npu.npu_attention_update(lses, outs, WITH_LSE)
+    return out.view(a[0].shape), lse.view(a[1].shape)

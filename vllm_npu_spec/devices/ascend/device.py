@@ -53,6 +53,12 @@ class AscendDevice(Accelerator):
     def check_model(self, shape: ModelShape) -> None:
         limits.check_model(shape)
 
+    def costly_slack(self, shape: ModelShape, rows: int, slack: int) -> str | None:
+        return limits.costly_slack(shape, rows, slack)
+
+    def use_fused(self, fused: bool) -> None:
+        self.kernels.fused = fused
+
     def spare_blocks(self, slots: int, reread: int) -> int:
         """Attention wants as many blocks as its lengths add up to, with padding and slack."""
         return 2 * slots + reread

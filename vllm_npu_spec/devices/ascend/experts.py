@@ -1,6 +1,7 @@
 """MoE on Ascend: fused gating, routing and grouped matmuls, all of static shape."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch_npu
@@ -33,7 +34,7 @@ def fused_route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor] | Non
         )
     if routing.renormalize and not sigmoid:
         weights = weights / weights.sum(-1, keepdim=True)
-    return weights * routing.scale, ids
+    return weights if routing.scale == 1 else weights * routing.scale, ids
 
 
 def grouped_linear(weight: Tensor) -> GroupedLinear:
@@ -43,25 +44,51 @@ def grouped_linear(weight: Tensor) -> GroupedLinear:
     )[0]
 
 
-def fused_experts(gate_up: GroupedLinear, down: GroupedLinear, local: range, total: int) -> Experts:
-    def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        rows, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
+@dataclass(frozen=True)
+class Share:
+    """This rank's experts, and the way of tokens to them and back."""
+
+    local: range
+    total: int
+    fused: bool
+
+    def sort(
+        self, x: Tensor, ids: Tensor, quantize: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The rows by expert, each choice's row, each expert's count, and the int8 rows' scales.
+
+        A choice of another rank's expert has row -1, and rows past the counts are uninitialised.
+        """
+        return torch_npu.npu_moe_init_routing_v2(
             x.contiguous(),
             ids,
             active_num=ids.numel(),
-            expert_num=total,
+            expert_num=self.total,
             expert_tokens_num_type=1,
             expert_tokens_num_flag=True,
-            quant_mode=-1,
-            active_expert_range=[local.start, local.stop],
+            quant_mode=1 if quantize else -1,
+            active_expert_range=[self.local.start, self.local.stop],
         )
+
+    def combine(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+        weights = weights.to(rows.dtype)
+        if len(self.local) < self.total:
+            remote = places < 0
+            if self.fused:  # CANN's kernel reads no row of weight 0, though no page promises it.
+                weights = weights.masked_fill(remote.view(weights.shape), 0)
+                places = places.clamp(min=0)
+            else:  # As documented, places are distinct: give each such choice a row of zeros.
+                used = (~remote).sum()
+                unused = torch.arange(len(rows), device=rows.device) >= used
+                rows = rows.masked_fill(unused[:, None], 0)
+                places = torch.where(remote, (remote.float().cumsum(0) + (used - 1)).int(), places)
+        return torch_npu.npu_moe_token_unpermute(rows, places, probs=weights)
+
+
+def grouped_experts(gate_up: GroupedLinear, down: GroupedLinear, share: Share) -> Experts:
+    def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        rows, places, counts, _ = share.sort(x, ids)
         rows = down(torch_npu.npu_swiglu(gate_up(rows, counts)), counts)
-        if len(local) < total:
-            # A choice of another rank's expert has place -1, and the rows past the counts are
-            # uninitialised. Places must be distinct: zero those rows and give each choice one.
-            used, remote = counts.sum(), places < 0
-            rows = rows.masked_fill(torch.arange(len(rows), device=x.device)[:, None] >= used, 0)
-            places = torch.where(remote, (remote.float().cumsum(0) + (used - 1)).int(), places)
-        return torch_npu.npu_moe_token_unpermute(rows, places, probs=weights.to(rows.dtype))
+        return share.combine(rows, places, weights)
 
     return run

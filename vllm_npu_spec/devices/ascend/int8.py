@@ -4,9 +4,10 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_npu_spec.devices.ascend.experts import GroupedLinear, fused_experts
-from vllm_npu_spec.devices.int8 import Int8Weight
-from vllm_npu_spec.devices.kernels import Experts, Linear
+from vllm_npu_spec.devices.ascend.experts import Share, grouped_experts
+from vllm_npu_spec.devices.ascend.limits import MAX_FUSED_GATE_UP
+from vllm_npu_spec.devices.int8 import Int8Weight, Quantized, StaticInput
+from vllm_npu_spec.devices.kernels import Experts, Int8Norm, Linear
 
 FRACTAL_NZ = 29
 
@@ -20,31 +21,64 @@ def to_nz(values: Tensor) -> Tensor:
 def pack_linear(weight: Int8Weight) -> Linear:
     values, scale, static = to_nz(weight.values), weight.scale, weight.static
 
-    def run(x: Tensor, bias: Tensor | None) -> Tensor:
-        if static:
-            # Division takes a float32 scale; multiplication would round it to x's dtype.
-            rows = torch_npu.npu_quantize(x, static.scale, static.offset, torch.qint8, -1, True)
-            more = {"bias": static.bias}
-        else:
+    def quantize(x: Tensor) -> Quantized:
+        if static is None:
             rows, steps = torch_npu.npu_dynamic_quant(x)
-            more = {"pertoken_scale": steps}
-        out = torch_npu.npu_quant_matmul(rows, values, scale, output_dtype=x.dtype, **more)
+            return Quantized(rows, steps, x.dtype)
+        # Division takes a float32 scale; multiplication would round it to x's dtype.
+        rows = torch_npu.npu_quantize(x, static.scale, static.offset, torch.qint8, -1, True)
+        return Quantized(rows, None, x.dtype)
+
+    def run(x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
+        rows = x if isinstance(x, Quantized) else quantize(x)
+        more = {"bias": static.bias} if static else {"pertoken_scale": rows.steps}
+        out = torch_npu.npu_quant_matmul(
+            rows.values, values, scale, output_dtype=rows.dtype, **more
+        )
         return out if bias is None else out + bias
 
     return run
 
 
-def grouped_linear(weight: Int8Weight) -> GroupedLinear:
-    values = to_nz(weight.values)
-    scale, bfloat16_scale = weight.scale, weight.scale.bfloat16()
+def pack_norm(weight: Tensor, eps: float, static: StaticInput | None) -> Int8Norm | None:
+    def by_token(x: Tensor, residual: Tensor) -> tuple[Quantized, Tensor]:
+        rows, _, total, steps, _ = torch_npu.npu_add_rms_norm_dynamic_quant(
+            x, residual, weight, epsilon=eps, output_mask=[True, False]
+        )
+        return Quantized(rows, steps, x.dtype), total
 
-    def run(x: Tensor, counts: Tensor) -> Tensor:
+    if static is None:
+        return by_token
+    scale, offset = (x.repeat(len(weight)) for x in (static.scale, static.offset))
+    if weight.dtype == torch.bfloat16:  # Then the operator takes both in bfloat16.
+        scale, offset = scale.bfloat16(), offset.bfloat16()
+        if not ((scale.float() == static.scale) & (offset.int() == static.offset)).all():
+            return None
+
+    def calibrated(x: Tensor, residual: Tensor) -> tuple[Quantized, Tensor]:
+        rows, _, total = torch_npu.npu_add_rms_norm_quant(
+            x, residual, weight, scale, offset, epsilon=eps
+        )
+        return Quantized(rows, None, x.dtype), total
+
+    return calibrated
+
+
+class GroupedInt8:
+    def __init__(self, weight: Int8Weight) -> None:
+        self.values, self.scale = to_nz(weight.values), weight.scale
+        self._bfloat16_scale = weight.scale.bfloat16()
+
+    def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
         rows, steps = torch_npu.npu_dynamic_quant(x)
+        return self.multiply(Quantized(rows, steps, x.dtype), counts)
+
+    def multiply(self, x: Quantized, counts: Tensor) -> Tensor:
         return torch_npu.npu_grouped_matmul(
-            [rows],
-            [values],
-            scale=[bfloat16_scale if x.dtype == torch.bfloat16 else scale],
-            per_token_scale=[steps],
+            [x.values],
+            [self.values],
+            scale=[self._bfloat16_scale if x.dtype == torch.bfloat16 else self.scale],
+            per_token_scale=[x.steps],
             group_list=counts,
             split_item=2,
             group_type=0,
@@ -52,9 +86,19 @@ def grouped_linear(weight: Int8Weight) -> GroupedLinear:
             output_dtype=x.dtype,
         )[0]
 
+
+def pack_experts(gate_up: Int8Weight, down: Int8Weight, share: Share) -> Experts:
+    first, second = GroupedInt8(gate_up), GroupedInt8(down)
+    if not share.fused or gate_up.values.shape[1] > MAX_FUSED_GATE_UP:
+        return grouped_experts(first, second, share)
+
+    def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        rows, places, counts, steps = share.sort(x, ids, quantize=True)
+        # The first version wants running sums, which routing does not give.
+        rows, steps = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
+            rows, [first.values], [first.scale], steps, counts, group_list_type=1
+        )
+        rows = second.multiply(Quantized(rows, steps, x.dtype), counts)
+        return share.combine(rows, places, weights)
+
     return run
-
-
-def pack_experts(gate_up: Int8Weight, down: Int8Weight, first: int, total: int) -> Experts:
-    local = range(first, first + len(down.values))
-    return fused_experts(grouped_linear(gate_up), grouped_linear(down), local, total)

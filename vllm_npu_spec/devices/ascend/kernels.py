@@ -5,21 +5,40 @@ import torch_npu
 from torch import Tensor
 
 from vllm_npu_spec.devices.ascend import int8
-from vllm_npu_spec.devices.ascend.attention import AscendAttention, causal_mask, dense_attention
-from vllm_npu_spec.devices.ascend.experts import fused_experts, fused_route, grouped_linear
-from vllm_npu_spec.devices.kernels import Experts, Kernels, PagedAttention, Routing
+from vllm_npu_spec.devices.ascend.attention import (
+    AscendAttention,
+    FusedAttention,
+    causal_mask,
+    dense_attention,
+    merge,
+)
+from vllm_npu_spec.devices.ascend.experts import Share, fused_route, grouped_experts, grouped_linear
+from vllm_npu_spec.devices.ascend.latents import FusedLatents
+from vllm_npu_spec.devices.int8 import Int8Weight, StaticInput
+from vllm_npu_spec.devices.kernels import (
+    Attended,
+    Experts,
+    Int8Norm,
+    Kernels,
+    Latents,
+    PagedAttention,
+    Routing,
+)
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
 
 
 class AscendKernels(Kernels):
+    fused = True
     pack_int8_linear = staticmethod(int8.pack_linear)
-    pack_int8_experts = staticmethod(int8.pack_experts)
 
     def __init__(self, device: torch.device) -> None:
         self._mask = causal_mask(device)
 
     def plan_attention(self, span: Span) -> PagedAttention:
-        return AscendAttention(span, self._mask)
+        return (FusedAttention if self.fused else AscendAttention)(span, self._mask)
+
+    def plan_latents(self, positions: Tensor, slots: Tensor, table: Tensor) -> Latents:
+        return (FusedLatents if self.fused else Latents)(self, positions, slots, table)
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         # Slack rows reach past a request's keys, into what a block's last owner left. A masked
@@ -36,10 +55,19 @@ class AscendKernels(Kernels):
         lens = layout.host_lens
         return dense_attention(query, key, value, lens, lens, scale, self._mask)
 
-    def full_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        return dense_attention(query, key, value, (len(query),), (len(key),), scale, None)
+    def history_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        query_lens: tuple[int, ...],
+        kv_lens: tuple[int, ...],
+        scale: float,
+    ) -> Attended:
+        return dense_attention(query, key, value, query_lens, kv_lens, scale, None)
+
+    def merge_attention(self, a: Attended, b: Attended) -> Attended:
+        return merge(a, b) if self.fused else super().merge_attention(a, b)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return torch_npu.npu_rms_norm(x, weight, eps)[0]
@@ -70,5 +98,16 @@ class AscendKernels(Kernels):
         return fused_route(logits, routing) or super().route(logits, routing)
 
     def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
-        local = range(first, first + len(gate_up))
-        return fused_experts(grouped_linear(gate_up), grouped_linear(down), local, total)
+        share = Share(range(first, first + len(down)), total, self.fused)
+        return grouped_experts(grouped_linear(gate_up), grouped_linear(down), share)
+
+    def pack_int8_norm(
+        self, weight: Tensor, eps: float, static: StaticInput | None
+    ) -> Int8Norm | None:
+        return int8.pack_norm(weight, eps, static) if self.fused else None
+
+    def pack_int8_experts(
+        self, gate_up: Int8Weight, down: Int8Weight, first: int, total: int
+    ) -> Experts:
+        share = Share(range(first, first + len(down.values)), total, self.fused)
+        return int8.pack_experts(gate_up, down, share)

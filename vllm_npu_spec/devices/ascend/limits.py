@@ -8,6 +8,11 @@ BLOCK_SIZE = 128  # the one value that every page of the vendor's docs allows
 MAX_DECODE_ROWS = 16
 MAX_CONTEXT = 262_144
 MLA_SIZES = (512, 64, 128, 128)  # latent, rotary, query without rotary, value
+MAX_FUSED_GATE_UP = 10_240  # an expert's outputs, for the matmul that includes SwiGLU
+# Query rows times heads, for one KV head. MLA does 1.9 operations a byte for each, so beyond this
+# many it is bound by arithmetic. GQA stops splitting a long KV over the cores beyond as many.
+FREE_ROWS = 128
+TOLERATED_SLOWDOWN = 1.25  # of attention, for the sake of overlap; an estimate
 
 
 def check_chip(name: str) -> None:
@@ -21,6 +26,27 @@ def check_chip(name: str) -> None:
 def check_model(shape: ModelShape) -> None:
     for fault, fix in _faults(shape):
         raise ValueError(f"Ascend's operators cannot serve {shape.name}: {fault}. {fix}.")
+
+
+def latent_heads(heads: int) -> int:
+    """MLA decode takes a power of two."""
+    return 1 << (heads - 1).bit_length()
+
+
+def costly_slack(shape: ModelShape, rows: int, slack: int) -> str | None:
+    if shape.latent_size:
+        exact, slack_too = (latent_heads(shape.heads) * n for n in (rows, rows + slack))
+        if (slowdown := slack_too / max(exact, FREE_ROWS)) > TOLERATED_SLOWDOWN:
+            return (
+                f"its slack rows would make MLA at {shape.heads} heads a rank take about "
+                f"{slowdown:.2f} times as long"
+            )
+    elif (group := shape.heads // shape.kv_heads) * rows <= FREE_ROWS < group * (rows + slack):
+        return (
+            f"its slack rows would keep attention, at {group} heads for each KV head, from "
+            "splitting long texts over the cores"
+        )
+    return None
 
 
 def _faults(shape: ModelShape) -> list[tuple[str, str]]:

@@ -66,6 +66,7 @@ def test_qwen3_32b_with_eagle3_at_tp4(tmp_path, capsys, monkeypatch):
     assert memory["peaks"]["serving"] <= memory["allowed"] < memory["card"] == 64 * GIB
 
     assert (decode["requests"], decode["tokens"], decode["task_updates"]) == (16, 64, 3 + 3)
+    assert decode["launches_a_layer"] == 15
     assert decode["collectives_a_layer"] == 2 and launches_of(decode, "npu_swiglu") == 3 + 3
     assert decode["sampler_passes"] == pytest.approx(0.5, abs=0.01)  # an argmax of 16-bit logits
     assert 1 < decode["bytes"] / sum(decode["floor"].values()) < 1.15
@@ -88,6 +89,9 @@ def test_the_documented_deepseek_v3_launch():
     assert memory["peaks"]["serving"] <= memory["allowed"] == int(0.9 * 64 * GIB)
     assert launches_of(decode, "npu_quant_matmul") and decode["task_updates"] == 5 + 3
     assert decode["sampler_passes"] > 2
+    assert launches_of(decode, "npu_kv_rmsnorm_rope_cache") == 5 + 3
+    assert launches_of(decode, "npu_grouped_matmul_swiglu_quant_v2") == 2 + 3
+    assert launches_of(decode, "npu_add_rms_norm_quant") == 4  # The first layer has no residual.
 
 
 def test_mla_is_profiled_within_its_length_and_its_trial_cache():

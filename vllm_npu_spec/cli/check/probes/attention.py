@@ -44,10 +44,9 @@ def dense_attention() -> str:
     floats = query.float(), key.float(), value.float()
     want = partial(REFERENCE.causal_attention, *floats, host_layout, scale)
     causal = compare(lambda _: DEVICE.kernels.causal_attention(q, k, v, layout, scale), want)
-    inputs = query[:20], key, value, scale
-    return remark(
-        causal, compare_kernel(lambda k, *a: k.full_attention(*a), *inputs, captured=False)
-    )
+    inputs = query[:20], key, value, (3, 17), (140, 6), scale
+    history = compare_kernel(lambda k, *a: k.history_attention(*a), *inputs, captured=False)
+    return remark(causal, history)
 
 
 def small_heads() -> str:

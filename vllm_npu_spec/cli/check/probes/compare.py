@@ -1,6 +1,7 @@
 """Run work on the device, eagerly and as a graph, and hold it against the CPU reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,16 @@ def in_float32(tree: Any) -> Any:
 def on_host(tree: Any) -> list[Tensor]:
     DEVICE.synchronize()
     return [x.to("cpu", copy=True) for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+@contextmanager
+def plain_operators() -> Iterator[None]:
+    """As under `npu_spec.fused: false`."""
+    DEVICE.use_fused(False)
+    try:
+        yield
+    finally:
+        DEVICE.use_fused(True)
 
 
 def new_graph() -> Graph:

@@ -15,6 +15,7 @@ from vllm_npu_spec.cli.check.probes.compare import (
     compare_kernel,
     in_float32,
     on_device,
+    plain_operators,
     randn,
     remark,
 )
@@ -95,11 +96,15 @@ def _experts(first: int, count: int) -> str:
     ids = torch.rand(TOKENS, EXPERTS).argsort()[:, :4].int()
     ids[0] = torch.arange(4)  # With `first` above 3, this token has no expert on the rank.
     inputs = randn(TOKENS, 256), torch.rand(TOKENS, 4) + 0.1, ids
+    # The first of the sorted rows is token 1's. Its NaN must reach no other token.
+    ids[1], inputs[0][1] = first + torch.arange(4), torch.nan
+    others = torch.tensor([0, *range(2, TOKENS)])
     gate_up, down = in_float32(matrices)
-    want = partial(REFERENCE.pack_experts(gate_up, down, first, EXPERTS), *in_float32(inputs))
+    reference, floats = REFERENCE.pack_experts(gate_up, down, first, EXPERTS), in_float32(inputs)
     gate_up, down = on_device(matrices)
     layer, inputs = DEVICE.kernels.pack_experts(gate_up, down, first, EXPERTS), on_device(inputs)
-    return remark(compare(lambda _: layer(*inputs), want))
+    rows = on_device(others)
+    return remark(compare(lambda _: layer(*inputs)[rows], lambda: reference(*floats)[others]))
 
 
 def experts() -> str:
@@ -108,6 +113,11 @@ def experts() -> str:
 
 def remote_experts() -> str:
     return _experts(4, 4)
+
+
+def masked_experts() -> str:
+    with plain_operators():
+        return _experts(4, 4)
 
 
 def top_k_top_p() -> str:

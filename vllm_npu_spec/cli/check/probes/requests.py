@@ -16,7 +16,7 @@ from vllm_npu_spec.cli.check.probes.compare import (
     randn,
 )
 from vllm_npu_spec.devices.graph import GraphParams
-from vllm_npu_spec.devices.kernels import Kernels
+from vllm_npu_spec.devices.kernels import PagedAttention
 from vllm_npu_spec.devices.span import Bounds, KVCache, Layout, Span
 
 BLOCK = DEVICE.block_size
@@ -62,24 +62,30 @@ class Requests:
         DEVICE.copy_in(self._bounds.device_base, self._bounds.host_base)
         DEVICE.copy_in(self._lens, np.array(kv_lens, np.int32))
 
-    def expected(self) -> list[Tensor]:
+    def on_host(self) -> tuple[PagedAttention, KVCache, Tensor, Any]:
+        """The reference's attention, the cache, the query and its rotary part."""
         layout, lens = Layout.of(self.query_lens, torch.from_numpy), torch.tensor(self.kv_lens)
         span = Span(layout, self.table, lens, Bounds(lens.numpy(), lens, 0), None, self.causal)
-        return self._attend(REFERENCE, span, *in_float32((self.cache, self.query, self.rope)))
+        return REFERENCE.plan_attention(span), *in_float32((self.cache, self.query, self.rope))
+
+    def on_device(self, params: GraphParams | None) -> tuple[PagedAttention, KVCache, Tensor, Any]:
+        span = Span(self._layout, self._table, self._lens, self._bounds, params, self.causal)
+        return DEVICE.kernels.plan_attention(span), self.device_cache, *self._inputs
+
+    def expected(self) -> list[Tensor]:
+        return self._attend(*self.on_host())
 
     def attend(self, params: GraphParams | None) -> list[Tensor]:
-        span = Span(self._layout, self._table, self._lens, self._bounds, params, self.causal)
-        return self._attend(DEVICE.kernels, span, self.device_cache, *self._inputs)
+        return self._attend(*self.on_device(params))
 
     def compare(self) -> float | None:
         return compare(lambda params: self.attend(params.get("target")), self.expected)
 
-    def _attend(self, kernels: Kernels, span: Span, cache: KVCache, *queries: Any) -> list[Tensor]:
-        query, rope = queries
+    def _attend(
+        self, paged: PagedAttention, cache: KVCache, query: Tensor, rope: Any
+    ) -> list[Tensor]:
         options: dict[str, Any] = {"window": self.window, "with_lse": self.with_lse}
-        out, lse = kernels.plan_attention(span)(
-            query, cache, query.shape[-1] ** -0.5, query_rope=rope, **options
-        )
+        out, lse = paged(query, cache, query.shape[-1] ** -0.5, query_rope=rope, **options)
         if not self.with_lse:
             return [out]
         assert lse is not None
