@@ -105,7 +105,9 @@ def latent_store() -> str:
 
     def store(kernels: Kernels, plan: Any, pages: list[Tensor], *inputs: Any) -> list[Tensor]:
         latents, keys = (x.clone() for x in pages)
-        query = kernels.plan_latents(*plan).store(*inputs, EPS, KVCache(latents[1:4], keys[1:4]))
+        cache = KVCache(latents[1:4], keys[1:4])
+        query, compressed, weight = inputs
+        query = kernels.plan_latents(*plan).store(query, compressed, weight, EPS, cache)
         return [latents, _scores(query, keys).T]
 
     pages = [randn(5, BLOCK, 1, LATENT), torch.zeros(5, BLOCK, 1, ROTARY, dtype=DTYPE)]

@@ -66,11 +66,13 @@ class Requests:
         """The reference's attention, the cache, the query and its rotary part."""
         layout, lens = Layout.of(self.query_lens, torch.from_numpy), torch.tensor(self.kv_lens)
         span = Span(layout, self.table, lens, Bounds(lens.numpy(), lens, 0), None, self.causal)
-        return REFERENCE.plan_attention(span), *in_float32((self.cache, self.query, self.rope))
+        cache, query, rope = in_float32((self.cache, self.query, self.rope))
+        return REFERENCE.plan_attention(span), cache, query, rope
 
     def on_device(self, params: GraphParams | None) -> tuple[PagedAttention, KVCache, Tensor, Any]:
         span = Span(self._layout, self._table, self._lens, self._bounds, params, self.causal)
-        return DEVICE.kernels.plan_attention(span), self.device_cache, *self._inputs
+        query, rope = self._inputs
+        return DEVICE.kernels.plan_attention(span), self.device_cache, query, rope
 
     def expected(self) -> list[Tensor]:
         return self._attend(*self.on_host())
