@@ -242,6 +242,9 @@ def _shape_function(op, args, kwargs):
     """The wheel's own where it has one, once the rig's kernel has checked the limits."""
     if op.namespace == "npu":
         modelled = check_limits(op, args, kwargs)
+        # It returns the caches that it wrote, where the wheel's function would make new ones.
+        if op._opname == "npu_kv_rmsnorm_rope_cache":
+            return modelled
         if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), DispatchKey.Meta):
             return modelled
     return op(*args, **kwargs)
