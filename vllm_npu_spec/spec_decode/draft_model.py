@@ -36,7 +36,7 @@ class DraftModelProposer(Proposer):
 
         drafts, computed = list[Tensor](), verified.computed
         head = self.model.logits_processor, self.model.lm_head
-        for step in range(drafting.count):
+        for step in range(drafting.num_drafts):
             if step:
                 later = ends.plus(step, more_slack=batch.k)
                 meta = self.forward.describe(batch, batch.single, computed + step, later, params)

@@ -46,7 +46,7 @@ class EagleProposer(Proposer):
         output, features = (x[last] for x in self.forward(meta, tokens, hidden_states=features))
 
         drafts, computed = list[Tensor](), verified.computed
-        for step in range(drafting.count):
+        for step in range(drafting.num_drafts):
             if step:
                 ends, start = batch.ends.plus(step, more_slack=batch.k), computed + (step - 1)
                 meta = self.forward.describe(batch, batch.single, start, ends, params)

@@ -26,6 +26,6 @@ class NgramProposer(Proposer):
         length, end = kernels.longest_match(tokens, batch.rows, last, self.longest)
         # A match near the end runs out of text; carry on with the period that it shows.
         period = (last - end).clamp(min=1)[:, None]
-        ahead = torch.arange(drafting.count, device=tokens.device) % period
+        ahead = torch.arange(drafting.num_drafts, device=tokens.device) % period
         drafts = lookup.read(tokens, batch.rows[:, None], end[:, None] + 1 + ahead)
-        return Drafts(drafts, (length >= self.shortest) * drafting.count)
+        return Drafts(drafts, (length >= self.shortest) * drafting.num_drafts)

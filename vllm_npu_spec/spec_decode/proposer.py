@@ -43,7 +43,7 @@ class Drafts(NamedTuple):
 class Drafting(NamedTuple):
     """What a step asks of its proposer."""
 
-    count: int  # drafts for each request: the batch's k, or 0 if nobody will read them
+    num_drafts: int  # for each request: the batch's k, or 0 if nobody will read them
     # (falling logits, their tokens, the draft's position) -> drafts. None takes the best token.
     draw: Callable[[Tensor, Tensor, Tensor], Tensor] | None
 

@@ -43,7 +43,8 @@ def cut_offs() -> Iterator[float | None]:
     """Forty tokens stand out, with logits 0, -1/8, -2/8 and so on; no sum is close to a top-p."""
     ranks = torch.rand(5, VOCAB).argsort()
     logits = on_device(torch.where(ranks < 40, ranks / -8, -50).to(DTYPE))
-    rows = [[1, 0, VOCAB, 1], [1, 0, 1, 1], [0.5, 0, 30, 0.8], [2, 0.5, VOCAB, 1], [1, 0, 9, 0.6]]
+    rows: list[list[float]] = [[1, 0, VOCAB, 1], [1, 0, 1, 1], [0.5, 0, 30, 0.8]]
+    rows += [[2, 0.5, VOCAB, 1], [1, 0, 9, 0.6]]
     counts = [VOCAB]
     for temperature, min_p, top_k, top_p in rows[1:]:
         weights = np.exp(np.arange(min(top_k, 40)) / -8 / temperature)
