@@ -76,7 +76,7 @@ def test_unsupported_models(zoo, model_type, architecture, message):
     [
         (dict(num_speculative_tokens=15), "between 1 and 14"),
         (dict(num_speculative_tokens=0), "greater than 0"),
-        (dict(draft_sample_method="probabilistic"), "draft_sample_method.*Remove it"),
+        (dict(fly_window_size=5), "fly_window_size.*Remove it"),
         (dict(rejection_sample_method="block"), "rejection_sample_method='block'"),
     ],
 )

@@ -83,11 +83,12 @@ def test_vllm_picks_its_batch_limit_by_the_cards_memory(zoo, monkeypatch, gib, m
 
 @pytest.mark.slow
 def test_a_deep_model_with_a_large_vocabulary_keeps_to_its_budget(zoo):
-    """Default graph sizes, K=7, logprobs and a full batch."""
+    """A graph for every batch size, K=7, logprobs and a full batch."""
+    graphs = {"max_cudagraph_capture_size": 4 * 8}
     target, prompts = zoo.target(num_hidden_layers=16, vocab_size=65536), prompts_of(2, 3, 4, 5)
     share, device = 0.75, get_device()
     options = dict(kv_cache_memory_bytes=None, gpu_memory_utilization=share, max_num_seqs=4)
-    with engine(target, drafted_by(target, 7), compilation_config={}, **options) as llm:
+    with engine(target, drafted_by(target, 7), compilation_config=graphs, **options) as llm:
         samples = [result.outputs[0] for result in run(llm, prompts, greedy(20, logprobs=20))]
         if DEVICE != "cpu":  # whose cache has a fixed size
             budget = share * device.api.mem_get_info()[1]

@@ -7,6 +7,7 @@ import traceback
 from tests.npu_sim.dry.engine import dry_run
 from tests.npu_sim.dry.options import UsageError
 from tests.npu_sim.dry.text import as_text
+from tests.npu_sim.errors import OutOfMemoryError
 
 
 def main(options) -> int:
@@ -16,6 +17,8 @@ def main(options) -> int:
         if not isinstance(error, UsageError):
             traceback.print_exc()
         print(f"The dry run failed: {error}", file=sys.stderr)
+        if isinstance(error, OutOfMemoryError):
+            print("Raise --card-gib or the parallel sizes, or lower the batch.", file=sys.stderr)
         return 1
     print(as_text(report))
     if options.json:
