@@ -19,6 +19,7 @@ DEVICE = os.environ["TEST_DEVICE"]
 DTYPE = os.environ.get("TEST_DTYPE", "float32")
 EXACT = DTYPE == "float32"
 BLOCK = 128 if "npu" in DEVICE else 32
+VARIANTS = 4 if "npu" in DEVICE else 3  # graphs for each size and K, with a tiny vocabulary
 
 
 def drafted_by(checkpoint, k, method="draft_model", **more):

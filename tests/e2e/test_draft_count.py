@@ -3,6 +3,7 @@
 from itertools import cycle
 
 from tests.e2e.engine import (
+    VARIANTS,
     assert_all_accepted,
     assert_greedy,
     counters,
@@ -27,7 +28,7 @@ def test_switching_k_keeps_the_text_and_the_drafts_cache(zoo, monkeypatch):
         assert_greedy(target, prompts, generate(llm, prompts, greedy(60)))
         assert_all_accepted(llm)
         stats = stats_of(llm)
-        assert stats["replays"] == stats["decode_steps"] > 20 and stats["graphs"] == 9
+        assert stats["replays"] == stats["decode_steps"] > 20 and stats["graphs"] == 3 * VARIANTS
 
 
 def test_adaptive_drafting_with_real_timings(zoo):

@@ -8,6 +8,7 @@ import pytest
 from tests.e2e.engine import (
     DEVICE,
     EXACT,
+    VARIANTS,
     assert_all_accepted,
     assert_greedy,
     counters,
@@ -97,7 +98,7 @@ def test_a_launch_line_for_vllm_ascend(zoo, plugin_log):
     )
     with engine(target, drafted_by(target, 2), **options) as llm:
         stats = stats_of(llm)
-        assert stats["batch_sizes"] == [1, 2, 3] and stats["graphs"] == 9
+        assert stats["batch_sizes"] == [1, 2, 3] and stats["graphs"] == 3 * VARIANTS
         runner, seen = worker_of(llm).runner, []
         launch = runner.launch
         runner.launch = lambda *args: seen.append(launch(*args)) or seen[-1]
@@ -105,7 +106,11 @@ def test_a_launch_line_for_vllm_ascend(zoo, plugin_log):
         assert_greedy(target, prompts, generate(llm, prompts, greedy(5)))
     assert [output.graph_stat.runtime_mode for output in seen[:2]] == ["NONE", "FULL"]
     assert seen[1].graph_stat.num_padded_tokens == 6
-    for line in ("PIECEWISE becomes FULL_DECODE_ONLY", "enable_cpu_binding", "Captured 9 graphs"):
+    for line in (
+        "PIECEWISE becomes FULL_DECODE_ONLY",
+        "enable_cpu_binding",
+        f"Captured {3 * VARIANTS} graphs",
+    ):
         assert line in plugin_log.text
 
 
