@@ -48,9 +48,16 @@ def test_a_lookup_and_an_indexed_write_count_only_their_rows(device):
 def test_a_grouped_matmul_reads_the_experts_that_tokens_are_expected_to_choose(device):
     weight, ids = empty(4, 64, 32), empty(1, 2, dtype=torch.int32)
     rows, _, counts, _ = torch_npu.npu_moe_init_routing_v2(
-        empty(1, 64), ids, expert_num=8, expert_tokens_num_flag=True, active_expert_range=[0, 4]
+        empty(1, 64),
+        ids,
+        expert_num=8,
+        expert_tokens_num_type=1,
+        expert_tokens_num_flag=True,
+        active_expert_range=[0, 4],
     )
-    torch_npu.npu_grouped_matmul([rows], [weight], group_list=counts, split_item=2, group_type=0)
+    torch_npu.npu_grouped_matmul(
+        [rows], [weight], group_list=counts, split_item=2, group_type=0, group_list_type=1
+    )
     assert device.launches[-1].operation.traffic.weights == weight.nbytes * (1 - (7 / 8) ** 2)
 
 
