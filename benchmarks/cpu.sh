@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The CPU figures of docs/performance.md: all of them, or those that are named as arguments.
+# Timings of the CPU device: all of them, or those that are named as arguments.
 # llama.cpp is timed if TARGET_GGUF and DRAFT_GGUF are set and llama-server is on the PATH.
 set -euo pipefail
 cd "$(dirname "$0")/.."
