@@ -52,23 +52,25 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_npu_spec.config.graphs import settle_graphs
-        from vllm_npu_spec.config.speculation import settle_overlap
+        from vllm_npu_spec.config.graphs import configure_graphs
+        from vllm_npu_spec.models.registry import family_of
+        from vllm_npu_spec.spec_decode.overlap import configure_overlap
 
         if vllm_config.model_config is None:
             return
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = _device.block_size
-        settle_overlap(vllm_config, _device)
-        settle_graphs(vllm_config, _device)
+        family_of(vllm_config.model_config).configure(vllm_config)
+        configure_overlap(vllm_config, _device)
+        configure_graphs(vllm_config, _device)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_npu_spec.config.features import check_features
-        from vllm_npu_spec.config.models import check_models
         from vllm_npu_spec.config.settings import check_settings
-        from vllm_npu_spec.config.speculation import check_speculation
-        from vllm_npu_spec.quantization.settle import settle_quantization
+        from vllm_npu_spec.models.checks import check_target
+        from vllm_npu_spec.quantization.configure import configure_quantization
+        from vllm_npu_spec.spec_decode.checks import check_drafter, check_speculation
 
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_npu_spec.worker.Worker"
@@ -76,14 +78,15 @@ class NpuSpecPlatform(Platform):
             return
         check_settings(vllm_config)
         check_features(vllm_config, _device)
-        check_speculation(vllm_config)
-        check_models(vllm_config, _device)
-        settle_quantization(vllm_config)
+        check_speculation(vllm_config, _device)
+        check_target(vllm_config, _device)
+        check_drafter(vllm_config, _device)
+        configure_quantization(vllm_config)
         cls._model = vllm_config.model_config
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        from vllm_npu_spec.quantization.settle import check_method
+        from vllm_npu_spec.quantization.configure import check_method
 
         check_method(quant)
 

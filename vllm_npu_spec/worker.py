@@ -91,7 +91,7 @@ class Worker(WorkerBase):
         return self.cache.layer_configs()
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        """Nominal: the scheduler sees only block ids, and `PagedCache` lays out the memory."""
+        """Nominal: the scheduler sees only block ids, and `Cache` lays out the memory."""
         return ["LBNHC"]
 
     @torch.inference_mode()
@@ -120,7 +120,7 @@ class Worker(WorkerBase):
             self.cache.zero_blocks(scheduler_output.new_block_ids_to_zero)
         if scheduler_output.kv_cache_block_copies:
             self.cache.copy_blocks(scheduler_output.kv_cache_block_copies)
-        self.runner.requests.follow(scheduler_output)
+        self.runner.requests.update(scheduler_output)
         if not scheduler_output.total_num_scheduled_tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
         self._waiting = scheduler_output

@@ -79,7 +79,7 @@ def test_sharded_attention_equals_unsharded(starts, k, world, latent, data):
         slots = paging.slots(table, everything.owner, everything.offset)
         device.kernels.write_kv(torch.cat(keys).to(to), torch.cat(values).to(to), cache, slots)
         own = query[:, rank * HEADS : (rank + 1) * HEADS].to(to)
-        meta = Metadata.derive(paging, table, layout, start, ends, len(starts), None)
+        meta = Metadata.derive(None, paging, table, layout, start, ends, len(starts), None)
         ranks.append((meta, cache, own[..., :512], own[..., 512:] if latent else None))
 
     if world == 1:

@@ -24,6 +24,7 @@ from tests.e2e.engine import (
 from tests.e2e.steps import assert_acceptance_is_due
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.attention.metadata import Metadata
+from vllm_npu_spec.attention.model_state import ModelState
 
 
 def count_forwards(llm):
@@ -80,10 +81,10 @@ def test_a_batch_that_shrinks_and_regrows_accepts_as_in_eager_mode(zoo, plugin_l
 
 def test_padding_writes_to_no_block(zoo):
     with engine(zoo.target(), drafted_by(zoo.noisy(), 3), batch_sizes=[8]) as llm:
-        layers = worker_of(llm).cache.layers
-        assert not any(pages.any() for layer in layers for pages in layer.kv_cache)
+        tensors = worker_of(llm).cache.paged_tensors()
+        assert not any(pages.any() for pages in tensors)
         generate(llm, prompts_of(3), greedy(6))
-        for pages in (pages for layer in layers for pages in layer.kv_cache):
+        for pages in tensors:
             assert pages[:4].flatten(1).any(1).tolist() == [False, True, False, False]
 
 
@@ -127,18 +128,18 @@ def test_rebinding_a_static_tensor_is_refused_and_would_be_caught(zoo):
 
 def params_seen_in_capture(zoo, monkeypatch):
     """The graph params that the target's and the draft's passes were given in the last capture."""
-    seen, describe = {}, Forward.describe
+    seen, metadata = {}, ModelState.metadata
 
     def spy(self, *args):
-        meta = describe(self, *args)
+        meta = metadata(self, *args)
         if meta.span.params is not None:
             seen[self] = meta.span.params
         return meta
 
-    monkeypatch.setattr(Forward, "describe", spy)
+    monkeypatch.setattr(ModelState, "metadata", spy)
     with engine(zoo.target(), drafted_by(zoo.target("qwen2"), 3), batch_sizes=[1]) as llm:
         step = worker_of(llm).runner.step
-        return {"target": seen[step.target], "draft": seen[step.proposer.forward]}
+        return {"target": seen[step.target.state], "draft": seen[step.proposer.forward.state]}
 
 
 def assert_roles_apart(seen):
@@ -164,13 +165,15 @@ def test_half_precision_stays_within_its_margin(zoo, monkeypatch, planted):
     """And the margin is tight enough to show a KV length that is one short, or a flawed drafter."""
     derive = Metadata.derive
 
-    def one_short(paging, table, layout, start, ends, num_paged, params):
-        meta = derive(paging, table, layout, start, ends, num_paged, params)
+    def one_short(batch, paging, table, layout, start, ends, num_paged, params):
+        meta = derive(batch, paging, table, layout, start, ends, num_paged, params)
         if params is None:
             return meta
         shorter = ends.map(lambda lengths: (lengths - 1).clip(min=4))
-        wrong = derive(paging, table, layout, (start - 1).clamp(min=0), shorter, num_paged, params)
-        return dataclasses.replace(meta, paged=wrong.paged)
+        wrong = derive(
+            batch, paging, table, layout, (start - 1).clamp(min=0), shorter, num_paged, params
+        )
+        return dataclasses.replace(meta, served=wrong.served)
 
     if planted:
         monkeypatch.setattr(Metadata, "derive", one_short)

@@ -33,6 +33,8 @@ class _WheelLoader(SourceFileLoader):
 class _BindingLoader(SourceFileLoader):
     def exec_module(self, module):
         super().exec_module(module)
+        import torch
+
         dry = os.environ.get("NPU_SIM_DRY") == "1"
         module.BINDING = dataclasses.replace(
             module.BINDING,
@@ -40,6 +42,8 @@ class _BindingLoader(SourceFileLoader):
             dispatch_key="CPU",
             dist_backend="fake" if dry else "gloo",
             check_torch_build=lambda: None,
+            more_dtypes=(torch.float32,),
+            facts=(("hardware", "none: the NPU is simulated on the CPU"),),
         )
 
 

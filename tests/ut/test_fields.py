@@ -9,7 +9,8 @@ from vllm import SamplingParams
 from vllm.config import SpeculativeConfig
 from vllm.exceptions import VLLMValidationError
 
-from vllm_npu_spec.config import requests, speculation
+from vllm_npu_spec.config import requests
+from vllm_npu_spec.spec_decode import checks as speculation
 
 SETTINGS_PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 

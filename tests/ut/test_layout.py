@@ -5,9 +5,9 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "vllm_npu_spec"
 ORDER = [
-    *("cli", "__init__", "platform", "worker", "registration", "runner", "graphs", "spec_decode"),
-    *("sampling", "quantization", "layers", "attention", "state", "config", "devices"),
-    *("log", "aliases"),
+    *("cli", "__init__", "platform", "frontend", "worker", "registration", "connectors", "runner"),
+    *("spec_decode", "sampling", "quantization", "models", "layers", "attention", "state"),
+    *("config", "devices", "log", "aliases"),
 ]
 
 

@@ -1,55 +1,63 @@
-"""The paged KV cache of all layers, the target's and the draft's."""
+"""The memory behind what the layers keep, the target's and the draft's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
-from vllm.model_executor.layers.attention import Attention
+from torch import Tensor
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
 
-from vllm_npu_spec.aliases import VllmModule
-from vllm_npu_spec.attention.mla import LatentAttention
+from vllm_npu_spec.attention.stateful import Pages, Stateful
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.devices.span import KVCache
 
 
-def attention_layers(model: VllmModule) -> list[VllmModule]:
-    return [layer for layer in model.modules() if isinstance(layer, Attention | LatentAttention)]
+class Cache:
+    """All layers share one block table, so a sliding window hides keys but frees no block.
 
-
-class PagedCache:
-    """All layers share one block table, so a sliding window hides keys but frees no block."""
+    Per-row state is allocated at once, so that the memory profile counts it beside the weights.
+    """
 
     def __init__(
-        self, device: Device, models: Sequence[VllmModule], block_size: int, dtype: torch.dtype
+        self,
+        device: Device,
+        layers: Mapping[str, Stateful],
+        num_rows: int,
+        block_size: int,
+        dtype: torch.dtype,
     ) -> None:
-        self.device, self.block_size, self.dtype = device, block_size, dtype
-        self.layers = [layer for model in models for layer in attention_layers(model)]
-
-    def layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        return {
-            layer.layer_name: FullAttentionManager.layer_config(
-                AttentionSpec(
-                    block_size=self.block_size,
-                    num_kv_heads=layer.num_kv_heads,
-                    head_size=layer.head_size,
-                    head_size_v=layer.head_size_v,
-                    dtype=self.dtype,
-                )
-            )
-            for layer in self.layers
-        }
-
-    def _page_shapes(self) -> list[torch.Size]:
-        return [
-            torch.Size((self.block_size, layer.num_kv_heads, width))
-            for layer in self.layers
-            for width in (layer.head_size, layer.head_size_v)
+        self.device, self.layers, self.block_size, self.dtype = device, layers, block_size, dtype
+        for layer in layers.values():
+            layer.state = {
+                name: device.zeros((num_rows, *kept.shape), kept.dtype)
+                for name, kept in layer.per_row.items()
+            }
+        # The layer, the name in its state, and the shape of one page, for each paged tensor.
+        self._page_shapes = [
+            (layer, name, torch.Size((block_size, layer.pages.heads, width)))
+            for layer in layers.values()
+            if layer.pages
+            for name, width in layer.pages.widths.items()
         ]
 
+    def layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        """For the scheduler, which needs only the size of a page."""
+        layers = self.layers.items()
+        return {name: self._config(layer.pages) for name, layer in layers if layer.pages}
+
+    def _config(self, pages: Pages) -> KVCacheLayerConfig:
+        first, *others = pages.widths.values()
+        spec = AttentionSpec(
+            block_size=self.block_size,
+            num_kv_heads=pages.heads,
+            head_size=first,
+            head_size_v=sum(others),
+            dtype=self.dtype,
+        )
+        return FullAttentionManager.layer_config(spec)
+
     def nbytes(self, num_blocks: int, spare: int = 0) -> int:
-        sizes = [shape.numel() for shape in self._page_shapes()]
+        sizes = [shape.numel() for *_, shape in self._page_shapes]
         return (num_blocks * sum(sizes) + spare * max(sizes)) * self.dtype.itemsize
 
     def allocate(self, num_blocks: int, spare: int) -> None:
@@ -58,27 +66,25 @@ class PagedCache:
         No id names a spare block, so those of one tensor can overlap the next tensor.
         """
         size = self.nbytes(num_blocks, spare) // self.dtype.itemsize
-        pool, start, tensors = self.device.zeros((size,), self.dtype), 0, []
-        for shape in self._page_shapes():
-            tensors.append(
-                pool[start : start + (num_blocks + spare) * shape.numel()].view(-1, *shape)
-            )
+        pool, start = self.device.zeros((size,), self.dtype), 0
+        for layer, name, shape in self._page_shapes:
+            end = start + (num_blocks + spare) * shape.numel()
+            layer.state[name] = pool[start:end].view(-1, *shape)
             start += num_blocks * shape.numel()
-        for layer, key, value in zip(self.layers, tensors[::2], tensors[1::2], strict=True):
-            layer.kv_cache = KVCache(key, value)
 
     def release(self) -> None:
-        for layer in self.layers:
-            layer.kv_cache = None
+        for layer, name, _ in self._page_shapes:
+            layer.state.pop(name, None)
+
+    def paged_tensors(self) -> list[Tensor]:
+        return [layer.state[name] for layer, name, _ in self._page_shapes]
 
     def zero_blocks(self, blocks: list[int]) -> None:
         index = self.device.upload(np.array(blocks))
-        for layer in self.layers:
-            for pages in layer.kv_cache:
-                pages.index_fill_(0, index, 0)
+        for pages in self.paged_tensors():
+            pages.index_fill_(0, index, 0)
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         source, target = self.device.upload(np.array(pairs).T.copy())
-        for layer in self.layers:
-            for pages in layer.kv_cache:
-                pages.index_copy_(0, target, pages[source])
+        for pages in self.paged_tensors():
+            pages.index_copy_(0, target, pages[source])

@@ -1,6 +1,5 @@
 """The backend behind vLLM's `Attention` layer: multi-head and grouped-query attention."""
 
-import sys
 from typing import Any
 
 from torch import Tensor
@@ -8,13 +7,13 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 
 from vllm_npu_spec.attention.context_parallel import merge_pair
 from vllm_npu_spec.attention.metadata import Metadata
+from vllm_npu_spec.attention.stateful import Pages, Stateful
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.span import KVCache
 
 
 class GqaBackend(AttentionBackend):
     forward_includes_kv_cache_update = True
-    max_decode_query = sys.maxsize  # One paged call serves decodes and prefills alike.
 
     @staticmethod
     def get_name() -> str:
@@ -29,7 +28,9 @@ class GqaBackend(AttentionBackend):
         """The step derives its own `Metadata`."""
 
 
-class GqaImpl(AttentionImpl):
+class GqaImpl(AttentionImpl, Stateful):
+    """One paged call serves decodes and prefills alike."""
+
     def __init__(
         self,
         num_heads: int,
@@ -54,6 +55,7 @@ class GqaImpl(AttentionImpl):
         if used := [name for name, value in unusual.items() if value is not None]:
             raise ValueError(f"vllm-npu-spec has no attention with {used[0]}. Use another model.")
         self.scale, self.window = scale, sliding_window
+        self.pages = Pages(num_kv_heads or num_heads, {"key": head_size, "value": head_size})
         # vLLM reads these when it prints a model.
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
 
@@ -63,17 +65,17 @@ class GqaImpl(AttentionImpl):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        kv_cache: KVCache,
+        kv_cache: Tensor,  # vLLM's placeholder
         attn_metadata: Metadata,
         output: Tensor,
         **unused_scales: Any,
     ) -> Tensor:
         kernels, meta = get_device().kernels, attn_metadata
-        assert meta.paged is not None
-        kernels.write_kv(key, value, kv_cache, meta.slots)
+        cache = KVCache(**self.state)
+        kernels.write_kv(key, value, cache, meta.slots)
         if meta.keyless is None:
-            return meta.paged.into(output, query, kv_cache, self.scale, self.window)
-        result = meta.shard.attend(meta.paged, meta.keyless, query, None, kv_cache, self.scale)
+            return meta.paged.into(output, query, cache, self.scale, self.window)
+        result = meta.shard.attend(meta.paged, meta.keyless, query, None, cache, self.scale)
         if meta.history_only:
             new = kernels.causal_attention(query, key, value, meta.span.layout, self.scale)
             result = merge_pair(result, new)

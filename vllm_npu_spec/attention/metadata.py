@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.graph import GraphParams
 from vllm_npu_spec.devices.kernels import PagedAttention
 from vllm_npu_spec.devices.span import Bounds, Layout, Span
+from vllm_npu_spec.state.batch import Batch
 
 Plan = TypeVar("Plan")
 
@@ -43,12 +45,18 @@ class Metadata:
     span: Span  # all requests, with their whole lengths
     shard: Shard
     num_paged: int  # the leading requests that `paged` serves
-    paged: PagedAttention | None
+    served: Span  # those requests, with the keys that `paged` covers
     # Under context parallelism: `paged` covers only what precedes this pass's tokens.
     history_only: bool
     # [T] bool, under context parallelism: this rank has none of the keys that `paged` covers.
     keyless: Tensor | None
+    batch: Batch
     _plans: dict[str, Any] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def paged(self) -> PagedAttention:
+        """Planned on first use, as some models have no layer that needs it."""
+        return get_device().kernels.plan_attention(self.served)
 
     def shared(self, name: str, make: Callable[[], Plan]) -> Plan:
         """What the first layer to ask makes, and the others of this pass reuse."""
@@ -59,6 +67,7 @@ class Metadata:
     @classmethod
     def derive(
         cls,
+        batch: Batch,
         paging: Paging,
         block_table: Tensor,
         layout: Layout,
@@ -80,7 +89,8 @@ class Metadata:
             span=span,
             shard=paging.shard,
             num_paged=num_paged,
-            paged=get_device().kernels.plan_attention(served) if num_paged else None,
+            served=served,
             history_only=history_only,
             keyless=keyless,
+            batch=batch,
         )

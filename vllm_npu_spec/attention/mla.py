@@ -10,6 +10,7 @@ from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionW
 from vllm_npu_spec.attention.context_parallel import merge_pair
 from vllm_npu_spec.attention.metadata import Metadata
 from vllm_npu_spec.attention.prefills import Prefills
+from vllm_npu_spec.attention.stateful import Pages, Stateful
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.kernels import Attended, by_head
 from vllm_npu_spec.devices.span import KVCache, Layout
@@ -18,14 +19,13 @@ HISTORY_CHUNK = 4096  # cached tokens that the prefills expand at a time
 
 
 @MultiHeadLatentAttentionWrapper.register_oot
-class LatentAttention(MultiHeadLatentAttentionWrapper):
+class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
     """A short query absorbs the up-projections and reads the latent cache in place.
 
     That costs 3.4 times the arithmetic for each query and key, so a long one expands the keys.
     """
 
-    max_decode_query = 16
-    kv_cache: KVCache
+    costliest_history = 2 * HISTORY_CHUNK
 
     def __init__(
         self,
@@ -46,9 +46,13 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         nn.Module.__init__(self)
         self.parts, self.scale, self.heads = mla_modules, scale, num_heads
         self.q_rank, self.nope_size = q_lora_rank, qk_nope_head_dim
-        # The cache's shape, under the names that vLLM's `Attention` uses.
-        self.layer_name, self.num_kv_heads = f"{prefix}.attn", 1
-        self.head_size, self.head_size_v = kv_lora_rank, qk_rope_head_dim
+        self.latent_size, self.rope_size = kv_lora_rank, qk_rope_head_dim
+        self.layer_name, self.max_decode_query = f"{prefix}.attn", get_device().max_decode_rows
+        self.pages = Pages(1, {"latent": kv_lora_rank, "rope": qk_rope_head_dim}, replicated=True)
+
+    @property
+    def kv_cache(self) -> KVCache:
+        return KVCache(self.state["latent"], self.state["rope"])
 
     def absorb(self, kv_b_weight: Tensor) -> None:
         """Split the up-projection: [H, width, latent] for keys, [H, latent, width] for values."""
@@ -73,7 +77,7 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
             query_rope = latents.store(query_rope, compressed, norm.weight, eps, self.kv_cache)
             return self.parts.o_proj(self._decode(meta, query, query_rope).flatten(1))[0]
 
-        latent, key_rope = compressed.split([self.head_size, self.head_size_v], -1)
+        latent, key_rope = compressed.split([self.latent_size, self.rope_size], -1)
         query_rope, key_rope = latents.rotate(query_rope, key_rope[:, None])
         latent = norm(latent)[:, None]
         kernels.write_kv(latent, key_rope, self.kv_cache, meta.slots)
@@ -105,7 +109,6 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         return get_device().kernels.causal_attention(query, *self._expand(*new), layout, self.scale)
 
     def _decode(self, meta: Metadata, query: Tensor, query_rope: Tensor, *new: Tensor) -> Tensor:
-        assert meta.paged is not None
         cache, scale = self.kv_cache, self.scale
         if meta.keyless is None:
             return meta.paged.absorbed(query, query_rope, cache, scale, self.key_up, self.value_up)
@@ -115,7 +118,7 @@ class LatentAttention(MultiHeadLatentAttentionWrapper):
         if not meta.history_only:
             return out
         whole_query = torch.cat([query, query_rope], -1)
-        return merge_pair((out, lse), self._among_new(meta.paged.span.layout, whole_query, *new))[0]
+        return merge_pair((out, lse), self._among_new(meta.served.layout, whole_query, *new))[0]
 
     def _prefill(self, meta: Metadata, query: Tensor, query_rope: Tensor, *new: Tensor) -> Tensor:
         """All long prefills at once: among their new tokens, then over their cached ones."""

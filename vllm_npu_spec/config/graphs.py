@@ -12,8 +12,8 @@ ARRIVAL_TOKENS, ARRIVALS = 64, 4  # A full batch leaves room in its graphs for s
 REREAD_TOKENS = 1 << 17
 
 
-def settle_graphs(config: VllmConfig, device: Device) -> None:
-    """Runs before vLLM fills in its own defaults, and again on a config that it has settled."""
+def configure_graphs(config: VllmConfig, device: Device) -> None:
+    """Runs before vLLM fills in its own defaults, and again on a config that it has filled in."""
     compilation = config.compilation_config
     if compilation.mode not in (None, CompilationMode.NONE):
         logger.info("vllm-npu-spec captures whole steps and does not use torch.compile.")

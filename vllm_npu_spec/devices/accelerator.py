@@ -32,7 +32,7 @@ class Accelerator(Device):
         if self._free_at_start is None:
             self._free_at_start = self.api.mem_get_info()[0]
 
-    def describe(self) -> str:
+    def chip_name(self) -> str:
         return self.api.get_device_name(self.api.current_device())
 
     def synchronize(self) -> None:
@@ -45,7 +45,7 @@ class Accelerator(Device):
         self.api.empty_cache()
         return self._free_at_start - self.api.mem_get_info()[0]
 
-    def kv_cache_bytes(self, rehearse: Callable[[], object], share: float, need: range) -> int:
+    def kv_cache_bytes(self, profile_run: Callable[[], object], share: float, need: range) -> int:
         assert self._free_at_start is not None
         free, total = self._free_at_start, self.api.mem_get_info()[1]
         if (allowed := int(total * share)) > free:
@@ -57,7 +57,7 @@ class Accelerator(Device):
         weights = self.used_bytes()
         self.api.reset_peak_memory_stats()
         allocated = self.api.memory_allocated()
-        graphs = rehearse()
+        graphs = profile_run()
         activations = self.api.max_memory_allocated() - allocated
         resident = self.used_bytes()
         del graphs

@@ -21,6 +21,8 @@ class Binding:
     dispatch_key: str
     dist_backend: str
     check_torch_build: Callable[[], None] = lambda: None
+    more_dtypes: tuple[torch.dtype, ...] = ()  # beyond those of the device's own operators
+    facts: tuple[tuple[str, str], ...] = ()  # that a bug report should give beside the versions
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class ModelShape:
     latent_size: int  # 0 without MLA
     experts: int  # over all ranks; 0 without MoE
     local_experts: int
+    context_shards: int  # the decode context parallel size
 
 
 class Device(ABC):
@@ -50,8 +53,7 @@ class Device(ABC):
     # By default, the largest graph has this many slots or this many tokens, whichever is more.
     max_graph_requests: int
     max_graph_tokens = 0
-    # Set where attention takes its lengths from the host: the cap on a decode's query rows.
-    max_decode_rows: int | None = None
+    max_decode_rows: int  # the longest query that attention takes as a decode
 
     # Set by `open`.
     torch_device: torch.device
@@ -76,6 +78,10 @@ class Device(ABC):
     def check_model(self, shape: ModelShape) -> None:  # noqa: B027
         """Raise ValueError for a model that the kernels cannot serve."""
 
+    def overlap_obstacle(self, shape: ModelShape, rows: int, slack: int) -> str | None:
+        """Why a decode of so many `rows` cannot run on lengths that are up to `slack` too long."""
+        return None
+
     def costly_slack(self, shape: ModelShape, rows: int, slack: int) -> str | None:
         """Why `slack` more query rows would cost more than overlap saves, if they would."""
         return None
@@ -95,17 +101,17 @@ class Device(ABC):
         """Bind the calling thread to a device. Must precede every allocation."""
 
     @abstractmethod
-    def describe(self) -> str:
+    def chip_name(self) -> str:
         """The chip's name."""
 
     @abstractmethod
     def synchronize(self) -> None: ...
 
     @abstractmethod
-    def kv_cache_bytes(self, rehearse: Callable[[], object], share: float, need: range) -> int:
+    def kv_cache_bytes(self, profile_run: Callable[[], object], share: float, need: range) -> int:
         """Memory for the KV cache, once the weights are loaded.
 
-        `rehearse` runs the largest steps and returns what must stay allocated beside the cache.
+        `profile_run` runs the largest steps and returns what must stay allocated beside the cache.
         `share` is the part of the device that the engine may use. `need` runs from what one
         request of full length takes to what a full batch of them takes.
         """

@@ -11,8 +11,8 @@ from vllm.distributed.parallel_state import is_global_first_rank
 from vllm_npu_spec.config.graphs import captured_batch_sizes
 from vllm_npu_spec.config.speculation import draft_counts, overlap_slack
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.graphs.captured import CapturedGraphs, GraphKey
 from vllm_npu_spec.log import logger
+from vllm_npu_spec.runner.graphs import CapturedGraphs, GraphKey
 from vllm_npu_spec.runner.step import Outcome, Step
 from vllm_npu_spec.sampling.variant import Variant, captured_variants
 from vllm_npu_spec.state.batch import Batch
@@ -53,7 +53,7 @@ class Launcher:
     def _variants(self, size: int, k: int) -> list[Variant]:
         return captured_variants(size * (k + 1) * self._vocab, self.device.kernels.skips_rows)
 
-    def rehearse(self, batch: Batch, variant: Variant) -> Outcome:
+    def warm_up(self, batch: Batch, variant: Variant) -> Outcome:
         """Run eagerly on the padding row, which touches no block."""
         batch.fill(self.device, [], self.step.rows.padding)
         return self.step(batch, variant, {})
@@ -89,7 +89,7 @@ class Launcher:
                 "enforce_eager in the speculative config forfeits the single replay: only the "
                 "target is captured, and every draft pass is launched from Python."
             )
-        self.rehearse(self.decode_batch(1, keys[0].k), Variant.FULL)
+        self.warm_up(self.decode_batch(1, keys[0].k), Variant.FULL)
         started, used = time.perf_counter(), self.device.used_bytes()
         quiet = not (is_global_first_rank() and self.config.load_config.use_tqdm_on_load)
         for key in tqdm(keys, desc="Capturing decode graphs", disable=quiet):

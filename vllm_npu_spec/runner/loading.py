@@ -5,8 +5,9 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model
 
-from vllm_npu_spec.attention.cache import PagedCache
+from vllm_npu_spec.attention.cache import Cache
 from vllm_npu_spec.attention.forward import Forward
+from vllm_npu_spec.attention.stateful import stateful_layers
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.layers.packing import pack_weights
 from vllm_npu_spec.runner.step import Step
@@ -16,7 +17,7 @@ from vllm_npu_spec.spec_decode.methods import PROPOSERS
 from vllm_npu_spec.state.rows import Rows
 
 
-def load(device: Device, config: VllmConfig) -> tuple[Step, PagedCache]:
+def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
     spec, block_size = config.speculative_config, config.cache_config.block_size
     rows = Rows(
         device,
@@ -53,4 +54,5 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, PagedCache]:
         synthetic=SyntheticAcceptance(device, spec) if synthetic else None,
         counts_nans=envs.VLLM_COMPUTE_NANS_IN_LOGITS,  # VLLM_RAISE_ON_LOGIT_NANS sets it too
     )
-    return step, PagedCache(device, models, block_size, config.model_config.dtype)
+    layers = {name: layer for model in models for name, layer in stateful_layers(model).items()}
+    return step, Cache(device, layers, rows.padding + 1, block_size, config.model_config.dtype)

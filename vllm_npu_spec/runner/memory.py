@@ -1,8 +1,8 @@
 """How much memory is left for the KV cache, once the largest step and the graphs have theirs."""
 
-from vllm_npu_spec.attention.cache import PagedCache
+from vllm_npu_spec.attention.cache import Cache
 from vllm_npu_spec.config.graphs import spare_blocks
-from vllm_npu_spec.graphs.captured import CapturedGraphs
+from vllm_npu_spec.runner.graphs import CapturedGraphs
 from vllm_npu_spec.runner.launcher import Launcher
 from vllm_npu_spec.runner.prompt_logprobs import ROWS_AT_A_TIME
 from vllm_npu_spec.sampling.variant import Variant
@@ -11,7 +11,7 @@ from vllm_npu_spec.state.batch import Batch, Slot
 MIB = 1 << 20
 
 
-def kv_cache_bytes(launcher: Launcher, cache: PagedCache) -> int:
+def kv_cache_bytes(launcher: Launcher, cache: Cache) -> int:
     config, device = launcher.config, launcher.device
     if asked := config.cache_config.kv_cache_memory_bytes:
         return asked
@@ -20,7 +20,7 @@ def kv_cache_bytes(launcher: Launcher, cache: PagedCache) -> int:
     blocks = max_len // block_tokens + 2
     need = range(cache.nbytes(blocks + 1), cache.nbytes(blocks * max_requests + 1))
     share = config.cache_config.resolved_gpu_memory_utilization
-    free = device.kv_cache_bytes(lambda: _rehearse(launcher, cache), share, need)
+    free = device.kv_cache_bytes(lambda: _profile_run(launcher, cache), share, need)
     free -= cache.nbytes(0, spare_blocks(config, device))
     if free < cache.nbytes(2) and config.cache_config.num_gpu_blocks_override is None:
         raise ValueError(
@@ -36,8 +36,10 @@ def _prefill(launcher: Launcher, chunks: list[int]) -> None:
     """With prompt logprobs, and the last chunk late in its prompt, where that takes more memory."""
     step, device, config = launcher.step, launcher.device, launcher.config
     room = config.model_config.max_model_len - chunks[-1]
-    late = chunks[-1] > step.target.max_decode_query
-    starts = [0] * (len(chunks) - 1) + [min(step.target.costliest_history, room) if late else 0]
+    late = chunks[-1] > step.target.state.max_decode_query
+    starts = [0] * (len(chunks) - 1) + [
+        min(step.target.state.costliest_history, room) if late else 0
+    ]
     batch, row = Batch.build(device, config.num_speculative_tokens, 0, chunks, 0), step.rows.padding
     slots = [Slot(row, row, at, skip=at, lead=n - 1) for at, n in zip(starts, chunks, strict=True)]
     batch.fill(device, slots, row)
@@ -46,7 +48,7 @@ def _prefill(launcher: Launcher, chunks: list[int]) -> None:
     step.sampler.logprobs.of_prompt(logits, logits.argmax(-1), asked=1)
 
 
-def _rehearse(launcher: Launcher, cache: PagedCache) -> CapturedGraphs:
+def _profile_run(launcher: Launcher, cache: Cache) -> CapturedGraphs:
     """Run the largest prefill and the largest decode, then capture every graph on trial."""
     config, device = launcher.config, launcher.device
     k, limits = config.num_speculative_tokens, config.scheduler_config
@@ -54,13 +56,13 @@ def _rehearse(launcher: Launcher, cache: PagedCache) -> CapturedGraphs:
     chunks = [min(longest, tokens - first) for first in range(0, tokens, longest)]
     chunks = sorted(chunks[: limits.max_num_seqs])
     # Padding reads only block 0, but Ascend counts blocks against the lengths.
-    history = min(launcher.step.target.costliest_history, longest)
+    history = min(launcher.step.target.state.costliest_history, longest)
     cache.allocate(1, (tokens + history) // cache.block_size + 1 + spare_blocks(config, device))
 
     _prefill(launcher, chunks)
     if history and chunks[-1] + history > longest:  # So long a chunk leaves no room for a history.
         _prefill(launcher, [min(chunks[-1], longest // 2 + 1)])
-    launcher.rehearse(launcher.decode_batch(limits.max_num_seqs, k), Variant.FULL)
+    launcher.warm_up(launcher.decode_batch(limits.max_num_seqs, k), Variant.FULL)
     for key in launcher.graph_keys():
         launcher.capture(key)
 

@@ -7,9 +7,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_npu_spec.config.graphs import REREAD_TOKENS
 from vllm_npu_spec.config.settings import Settings
 from vllm_npu_spec.config.speculation import draft_counts, in_lockstep
-from vllm_npu_spec.runner.agreement import NO_GRAPH, Demand, from_first_rank, gather_demands
 from vllm_npu_spec.runner.launcher import Launch, Launcher
 from vllm_npu_spec.runner.requests import Requests
+from vllm_npu_spec.runner.sync import NO_GRAPH, Demand, from_first_rank, gather_demands
 from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
 from vllm_npu_spec.state.batch import Batch, Slot
 from vllm_npu_spec.state.rows import Request
@@ -65,7 +65,7 @@ class Planner:
             k = from_first_rank(self.adaptive.choose(size, k))
         slots = len(decodes) + self._riding_slots(chunks, running, k)
         drafting = not schedule.skip_drafts
-        launch = self.agree(
+        launch = self.sync_ranks(
             Demand(k, len(decodes), len(chunks), sum(chunks.values()), slots, drafting),
             list(chunks.values()),
         )
@@ -75,19 +75,20 @@ class Planner:
             places.append((places[-1] if places else -1) + count)
         return Plan(launch, {name: running[name] for name in (*decodes, *chunks)}, chunks, places)
 
-    @staticmethod
-    def _riding_slots(chunks: dict[str, int], running: Requests, k: int) -> int:
+    def _riding_slots(self, chunks: dict[str, int], running: Requests, k: int) -> int:
         """How many slots the prefills would take in a graph."""
         slots = reread = 0
         for name, length in chunks.items():
             if name in running.prompt_logprobs:  # They need the states of the whole prompt.
                 return NO_GRAPH
             count = -(-length // (k + 1))
+            if count > 1 and not self.launcher.step.target.state.spans_slots:
+                return NO_GRAPH
             slots += count
             reread += (count - 1) * (running[name].computed_bound + length)
         return slots if reread <= REREAD_TOKENS else NO_GRAPH
 
-    def agree(self, own: Demand, chunks: list[int]) -> Launch:
+    def sync_ranks(self, own: Demand, chunks: list[int]) -> Launch:
         """Ranks that share experts pick alike."""
         launcher = self.launcher
         demands = gather_demands(own) if self._lockstep else [own]

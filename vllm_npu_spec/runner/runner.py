@@ -14,13 +14,13 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.runner.agreement import Demand
 from vllm_npu_spec.runner.launcher import Launcher
 from vllm_npu_spec.runner.output import StepOutput
 from vllm_npu_spec.runner.planner import Plan, Planner
 from vllm_npu_spec.runner.requests import Requests
 from vllm_npu_spec.runner.step import Outcome, Step
 from vllm_npu_spec.runner.structured import GrammarExchange
+from vllm_npu_spec.runner.sync import Demand
 from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.spec_decode.watch import AcceptanceWatch
 from vllm_npu_spec.state.batch import Batch
@@ -72,7 +72,7 @@ class Runner:
 
     def idle(self) -> None:
         """Join the other data-parallel ranks' collectives, with a batch of padding."""
-        launch = self.planner.agree(Demand(), [])
+        launch = self.planner.sync_ranks(Demand(), [])
         launch.batch.fill(self.device, [], self.step.rows.padding)
         self.launcher.run(launch, Variant.GREEDY)
         self.stats["idle_steps"] += 1

@@ -50,7 +50,7 @@ class Step:
     def verify(self, batch: Batch, variant: Variant, params: RoleParams) -> Outcome:
         # The target runs on each request's last token and drafts, or on a chunk of its prompt.
         start = self.rows.computed[batch.rows] + batch.field("skip")
-        meta = self.target.describe(batch, batch.layout, start, batch.ends, params)
+        meta = self.target.state.metadata(batch, batch.layout, start, batch.ends, params)
         inputs = self.target.tokens(batch, meta)
         output = self.target(meta, inputs)
         hidden, aux = output if isinstance(output, tuple) else (output, [])
@@ -69,6 +69,7 @@ class Step:
         if chunks := batch.size - batch.num_decodes:
             last_draw = torch.cat([accepted, accepted.new_zeros(chunks)])
         verified = Verified(start, batch.field("lead") + last_draw, hidden, aux)
+        self.target.state.commit(meta, verified.last)
         new_token = tokens[batch.sampled.starts[:-1] + last_draw]
         emitting = self.rows.advance(batch.field("owner"), verified.computed, new_token)
         if Variant.PROCESSORS in variant:

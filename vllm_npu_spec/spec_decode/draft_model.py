@@ -8,13 +8,19 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.models.checks import check_architecture
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 
 
 class DraftModelProposer(Proposer):
+    extra_rows = 1  # the new token, in the first pass
     model: VllmModule
+
+    @classmethod
+    def check(cls, config: VllmConfig) -> None:
+        check_architecture(config.speculative_config.draft_model_config)
 
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         draft = config.speculative_config.draft_model_config
@@ -30,7 +36,7 @@ class DraftModelProposer(Proposer):
     ) -> Drafts:
         # One token more than the target saw: the new one, which may follow k accepted drafts.
         ends = batch.ends.plus(1)
-        meta = self.forward.describe(batch, batch.extended, verified.start, ends, params)
+        meta = self.forward.state.metadata(batch, batch.extended, verified.start, ends, params)
         hidden = self.forward(meta, self.forward.tokens(batch, meta))
         hidden = hidden[batch.extended.starts[:-1] + verified.last + 1]
 
@@ -39,7 +45,9 @@ class DraftModelProposer(Proposer):
         for step in range(drafting.num_drafts):
             if step:
                 later = ends.plus(step, more_slack=batch.k)
-                meta = self.forward.describe(batch, batch.single, computed + step, later, params)
+                meta = self.forward.state.metadata(
+                    batch, batch.single, computed + step, later, params
+                )
                 hidden = self.forward(meta, drafts[-1])
             drafts.append(drafting.pick(self.model, *head, hidden, computed + (step + 1)))
         return Drafts.full(drafts, computed)

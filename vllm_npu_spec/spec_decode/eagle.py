@@ -1,4 +1,4 @@
-"""Heads that draft from the target's hidden states: Eagle, Eagle3 and MTP."""
+"""Heads that draft from the target's hidden states: Eagle and Eagle3."""
 
 from typing import Any
 
@@ -10,8 +10,9 @@ from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
-from vllm_npu_spec.config.heads import aux_layers
 from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.models.eagle_heads import aux_layers
+from vllm_npu_spec.spec_decode.heads import check_head
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
@@ -21,6 +22,11 @@ class EagleProposer(Proposer):
     """A head's row at position i pairs the hidden state at i with token i + 1."""
 
     model: VllmModule
+
+    @classmethod
+    def check(cls, config: VllmConfig) -> None:
+        spec = config.speculative_config
+        check_head(spec, aux_layers(spec) if spec.uses_aux_hidden_states else ())
 
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         spec = config.speculative_config
@@ -40,7 +46,7 @@ class EagleProposer(Proposer):
         features = verified.hidden
         if verified.aux:
             features = self.model.combine_hidden_states(torch.cat(verified.aux, -1))
-        meta = self.forward.describe(batch, batch.layout, verified.start, batch.ends, params)
+        meta = self.forward.state.metadata(batch, batch.layout, verified.start, batch.ends, params)
         tokens = self.forward.tokens(batch, meta, ahead=1)
         last = batch.layout.starts[:-1] + verified.last
         output, features = (x[last] for x in self.forward(meta, tokens, hidden_states=features))
@@ -49,7 +55,7 @@ class EagleProposer(Proposer):
         for step in range(drafting.num_drafts):
             if step:
                 ends, start = batch.ends.plus(step, more_slack=batch.k), computed + (step - 1)
-                meta = self.forward.describe(batch, batch.single, start, ends, params)
+                meta = self.forward.state.metadata(batch, batch.single, start, ends, params)
                 output, features = self.forward(meta, drafts[-1], hidden_states=features)
             head = self.output_layer(output, features)
             drafts.append(drafting.pick(self.model, *head, computed + (step + 1)))
@@ -58,13 +64,3 @@ class EagleProposer(Proposer):
     def output_layer(self, output: Tensor, features: Tensor) -> tuple[Any, Any, Tensor]:
         """The logits processor, the layer, and its input."""
         return self.model.logits_processor, self.model.lm_head, output
-
-
-class MtpProposer(EagleProposer):
-    """The target's own multi-token prediction module, run once for each draft."""
-
-    def output_layer(self, output: Tensor, features: Tensor) -> tuple[Any, Any, Tensor]:
-        predictor = self.model.model
-        (module, *_) = predictor.layers.values()
-        # What the module feeds to its next pass is its normalised state.
-        return predictor.logits_processor, module.shared_head.head, features

@@ -1,17 +1,12 @@
 """The proposer for each of vLLM's speculative methods."""
 
-from collections.abc import Callable
-
-from vllm.config import VllmConfig
-
-from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.spec_decode.draft_model import DraftModelProposer
-from vllm_npu_spec.spec_decode.eagle import EagleProposer, MtpProposer
+from vllm_npu_spec.spec_decode.eagle import EagleProposer
+from vllm_npu_spec.spec_decode.mtp import MtpProposer
 from vllm_npu_spec.spec_decode.ngram import NgramProposer
 from vllm_npu_spec.spec_decode.proposer import Proposer
-from vllm_npu_spec.state.rows import Rows
 
-PROPOSERS: dict[str, Callable[[VllmConfig, VllmModule, Rows], Proposer]] = {
+PROPOSERS: dict[str, type[Proposer]] = {
     "eagle": EagleProposer,
     "eagle3": EagleProposer,
     "mtp": MtpProposer,

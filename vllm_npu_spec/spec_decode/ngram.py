@@ -14,6 +14,8 @@ from vllm_npu_spec.state.rows import Rows
 class NgramProposer(Proposer):
     """Takes the longest match, and of those the earliest."""
 
+    has_model = False
+
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         self.rows = rows
         self.shortest = config.speculative_config.prompt_lookup_min

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_gather as all_gather
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.state.batch import Batch
+from vllm_npu_spec.state.rows import Rows
 
 CANDIDATES = 32  # the tokens that a sampled draft is drawn from
 
@@ -85,7 +87,24 @@ def _candidates(
 
 
 class Proposer(ABC):
+    """A drafter: its limits, its checks and its passes."""
+
+    has_model = True
+    extra_rows = 0  # by which its longest query exceeds the target's k + 1
     model: VllmModule | None = None
+
+    @classmethod
+    def max_drafts(cls, decode_rows: int) -> int:
+        """On a device whose decodes may have so many query rows."""
+        return decode_rows - 1 - cls.extra_rows
+
+    @classmethod  # noqa: B027
+    def check(cls, config: VllmConfig) -> None:
+        """Raise ValueError for a drafter that cannot serve this target, before any weights load."""
+
+    @abstractmethod
+    def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
+        """Load the drafter."""
 
     @abstractmethod
     def propose(

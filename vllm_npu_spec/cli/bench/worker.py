@@ -13,7 +13,7 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_npu_spec.aliases import VllmModule
-from vllm_npu_spec.attention.cache import attention_layers
+from vllm_npu_spec.attention.stateful import stateful_layers
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.runner.output import StepOutput
 from vllm_npu_spec.runner.runner import Runner
@@ -72,7 +72,7 @@ class TimedWorker(Worker):
         device, step, model = get_device(), self.runner.step, self.model_config
         k, drafter = self.vllm_config.num_speculative_tokens, step.proposer and step.proposer.model
         passes = [(step.target.model, 1), *([(drafter, k)] if drafter else [])]
-        facts = {"device": device.describe(), "dtype": str(model.dtype).removeprefix("torch.")}
+        facts = {"device": device.chip_name(), "dtype": str(model.dtype).removeprefix("torch.")}
         sizes = {"k": k, "threads": torch.get_num_threads(), "used_bytes": device.used_bytes()}
         if model.is_moe or model.quantization:  # What they read depends on routing and formats.
             return facts | sizes
@@ -81,9 +81,10 @@ class TimedWorker(Worker):
         if drafter and self.speculative_config.uses_aux_hidden_states:
             weights -= (k - 1) * _bytes_read(drafter.get_submodule("model.fc"), size)
         keys = sum(
-            n * layer.num_kv_heads * (layer.head_size + layer.head_size_v)
+            n * layer.pages.heads * sum(layer.pages.widths.values())
             for module, n in passes
-            for layer in attention_layers(module)
+            for layer in stateful_layers(module).values()
+            if layer.pages
         )
         shards = self.parallel_config.decode_context_parallel_size
         sizes |= {"weight_bytes": weights, "kv_bytes_a_token": keys * size // shards}

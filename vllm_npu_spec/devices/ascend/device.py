@@ -28,9 +28,7 @@ class AscendDevice(Accelerator):
 
     def __init__(self) -> None:
         self.binding = binding.BINDING
-        self.dtypes = (torch.bfloat16, torch.float16)
-        if self.binding.device_type != "npu":  # Only the NPU's attention lacks float32.
-            self.dtypes += (torch.float32,)
+        self.dtypes = (torch.bfloat16, torch.float16, *self.binding.more_dtypes)
 
     @property
     def api(self) -> Any:
@@ -40,7 +38,7 @@ class AscendDevice(Accelerator):
         stack.load()
 
     def versions(self) -> dict[str, str]:
-        return versions.versions()
+        return versions.versions() | dict(self.binding.facts)
 
     def total_memory(self, index: int) -> int:
         """A host's cards are alike. Asking initialises one, so a child process does it."""
@@ -52,6 +50,9 @@ class AscendDevice(Accelerator):
 
     def check_model(self, shape: ModelShape) -> None:
         limits.check_model(shape)
+
+    def overlap_obstacle(self, shape: ModelShape, rows: int, slack: int) -> str | None:
+        return limits.overlap_obstacle(shape, rows, slack)
 
     def costly_slack(self, shape: ModelShape, rows: int, slack: int) -> str | None:
         return limits.costly_slack(shape, rows, slack)
@@ -73,7 +74,7 @@ class AscendDevice(Accelerator):
                 f"{self.visible_devices_variable} and the parallel sizes."
             )
         super().open(index)
-        limits.check_chip(self.describe())
+        limits.check_chip(self.chip_name())
         if not hasattr(self, "kernels"):
             self.kernels = AscendKernels(self.torch_device)
 

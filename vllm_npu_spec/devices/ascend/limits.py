@@ -33,6 +33,14 @@ def latent_heads(heads: int) -> int:
     return 1 << (heads - 1).bit_length()
 
 
+def overlap_obstacle(shape: ModelShape, rows: int, slack: int) -> str | None:
+    if shape.context_shards > 1:
+        return "context parallelism needs exact lengths"
+    if rows + slack > MAX_DECODE_ROWS:
+        return f"so many drafts would need {rows + slack} of {MAX_DECODE_ROWS} query rows"
+    return None
+
+
 def costly_slack(shape: ModelShape, rows: int, slack: int) -> str | None:
     if shape.latent_size:
         exact, slack_too = (latent_heads(shape.heads) * n for n in (rows, rows + slack))

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from vllm_npu_spec.devices.ascend import binding
 from vllm_npu_spec.log import logger
 
 DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
@@ -23,8 +22,6 @@ def versions() -> dict[str, str]:
     if home := os.environ.get("ASCEND_HOME_PATH"):
         patterns = "ascend_*_install.info", "*/ascend_*_install.info"
         found["CANN"] = _version_in(path for p in patterns for path in sorted(Path(home).glob(p)))
-    if binding.BINDING.device_type != "npu":
-        found["hardware"] = "none: the NPU is simulated on the CPU"
     return found
 
 
@@ -40,7 +37,7 @@ def refuse_old_cann() -> None:
 
 def warn_of_unknown_cann() -> None:
     version = versions()["CANN"]
-    if not _release(version) and binding.BINDING.device_type == "npu":
+    if not _release(version):
         message = "Cannot read CANN's version (%s), so it may be too old. %s"
         # Any other scope would import vLLM's distributed code, and with it settle the platform.
         logger.warning_once(message, version, CANN_FIX, scope="process")

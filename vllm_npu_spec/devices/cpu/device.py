@@ -10,6 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from vllm_npu_spec.devices.ascend.limits import MAX_DECODE_ROWS
 from vllm_npu_spec.devices.graph import Graph, RoleParams
 from vllm_npu_spec.devices.interface import Binding, Device
 from vllm_npu_spec.log import logger
@@ -23,6 +24,7 @@ class CpuDevice(Device):
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     block_size = 32
     block_sizes = (8, 16, 32, 64, 128, 256)
+    max_decode_rows = MAX_DECODE_ROWS  # Ascend's, so that what starts here starts there too
     max_graph_requests = 8
 
     @property
@@ -45,7 +47,7 @@ class CpuDevice(Device):
         self.kernels = CpuKernels()
         self._pool: dict[tuple[int, int], torch.UntypedStorage] = {}
 
-    def describe(self) -> str:
+    def chip_name(self) -> str:
         return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
 
     def synchronize(self) -> None:
@@ -54,7 +56,7 @@ class CpuDevice(Device):
     def used_bytes(self) -> int:
         return psutil.Process().memory_info().rss
 
-    def kv_cache_bytes(self, rehearse: Callable[[], object], share: float, need: range) -> int:
+    def kv_cache_bytes(self, profile_run: Callable[[], object], share: float, need: range) -> int:
         """A modest amount: this memory is shared with everything else on the machine."""
         wanted = max(need.start, min(need.stop, DEFAULT_CACHE_BYTES))
         return min(wanted, psutil.virtual_memory().available // 2)

@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vllm_npu_spec.devices.cpu.ops import COMPILED, as_arrays, follow_torch_threads
+from vllm_npu_spec.devices.cpu.ops import COMPILED, as_arrays, match_torch_threads
 from vllm_npu_spec.devices.cpu.shortcuts import shortcut
 from vllm_npu_spec.devices.cpu.strict import NoHostMethods, check_op
 from vllm_npu_spec.devices.graph import Graph, Result, RoleParams
@@ -161,6 +161,6 @@ class CpuGraph(Graph):
     def replay(self) -> None:
         if self._bound is None:  # Most graphs are never replayed, so start-up does not bind them.
             self._bound = [call.bind() for call in self._calls]
-        follow_torch_threads()
+        match_torch_threads()
         for run in self._bound:
             run()

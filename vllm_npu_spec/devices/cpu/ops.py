@@ -21,7 +21,7 @@ numba.get_num_threads()
 torch.set_num_threads(_threads)
 
 
-def follow_torch_threads() -> None:
+def match_torch_threads() -> None:
     """Give numba as many threads as torch has. Each calling thread has its own count."""
     threads = torch.get_num_threads()
     if getattr(_local, "threads", 0) != threads:
@@ -58,7 +58,7 @@ def compiled_op(*signatures: str, outputs: int = 1, parallel: bool = False) -> C
         )(function)
 
         def run(*args: Any) -> None:
-            follow_torch_threads()
+            match_torch_threads()
             kernel(*as_arrays(args))
 
         parameters = []

@@ -6,7 +6,7 @@ from numba import float32, njit, prange
 from torch import Tensor
 
 from vllm_npu_spec.devices import sampling
-from vllm_npu_spec.devices.cpu.ops import as_op, compiled_op, follow_torch_threads
+from vllm_npu_spec.devices.cpu.ops import as_op, compiled_op, match_torch_threads
 from vllm_npu_spec.devices.cpu.rowwise import exp
 from vllm_npu_spec.devices.noise import MASK, MULTIPLIERS, STRIDE
 from vllm_npu_spec.devices.sampling import BLOCK
@@ -73,7 +73,7 @@ def _draw_rows(
 @as_op
 def draw_tokens(logits: Tensor, temperature: Tensor, floors: Tensor, keys: Tensor) -> Tensor:
     tokens = logits.numpy().argmax(1)
-    follow_torch_threads()
+    match_torch_threads()
     _draw_rows(tokens, logits.numpy(), temperature.numpy(), floors.numpy(), keys.numpy())
     return torch.from_numpy(tokens)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from vllm_npu_spec.devices.accelerator import Accelerator
+from vllm_npu_spec.devices.ascend.limits import MAX_DECODE_ROWS
 from vllm_npu_spec.devices.cuda.graph import CudaGraph
 from vllm_npu_spec.devices.graph import Graph, RoleParams
 from vllm_npu_spec.devices.interface import Binding
@@ -21,6 +22,7 @@ class CudaDevice(Accelerator):
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
     ray_resource = "GPU"
     block_size = 16
+    max_decode_rows = MAX_DECODE_ROWS  # Ascend's, so that what starts here starts there too
     block_sizes = (16, 32, 64, 128, 256)
 
     @property

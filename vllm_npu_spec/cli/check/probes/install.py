@@ -58,7 +58,7 @@ def device() -> str:
 
     device, sent = get_device(), np.arange(1000, dtype=np.int32)
     device.open(0)
-    facts.update(chip=device.describe())
+    facts.update(chip=device.chip_name())
     (received,) = device.copy_out([device.upload(sent) + 1])()
     if (received != sent + 1).any():
         raise AssertionError("Numbers that were copied to the device came back changed.")

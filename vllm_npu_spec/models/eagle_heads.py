@@ -1,63 +1,24 @@
-"""The model classes behind the supported architectures.
-
-vLLM would serve Llama and Qwen2 through transformers' modules, which bypass the device's fused
-kernels. Registering classes, not names, also spares each start a subprocess that inspects them.
-"""
+"""Eagle and Eagle3 heads."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm import ModelRegistry
-from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group
-from vllm.model_executor.models import (
-    deepseek_mtp,
-    deepseek_v2,
-    glm4_moe,
-    glm4_moe_mtp,
-    llama,
-    llama_eagle,
-    llama_eagle3,
-    mistral,
-    qwen3,
-    qwen3_eagle3,
-    qwen3_moe,
-)
+from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.model_executor.models import llama_eagle, llama_eagle3, qwen3_eagle3
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
-from vllm_npu_spec.config.heads import aux_layers
+from vllm_npu_spec.models.family import Family
 
 
-class Qwen2ForCausalLM(llama.LlamaForCausalLM):
-    """Qwen2 is Llama with a bias on the query, key and value projections."""
-
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        vllm_config.model_config.hf_config.qkv_bias = True
-        super().__init__(vllm_config=vllm_config, prefix=prefix)
-
-
-class DeepseekV3ForCausalLM(deepseek_v2.DeepseekV3ForCausalLM):
-    """With data, tensor and expert parallelism, an MoE layer returns each rank's share of tokens.
-
-    vLLM knows a share by its length, and so takes the share of a lone token for the whole. On all
-    ranks but the first, that share is padding.
-    """
-
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__(vllm_config=vllm_config, prefix=prefix)
-        for layer in self.model.layers:
-            if layer.use_sequence_parallel_moe:
-                layer.register_forward_hook(self._spread_lone_token)
-
-    @staticmethod
-    def _spread_lone_token(
-        layer: nn.Module, inputs: tuple[Tensor, ...], states: tuple[Tensor, ...]
-    ) -> tuple[Tensor, ...]:
-        positions = inputs[0]
-        if len(positions) > 1:
-            return states
-        return get_tp_group().all_gather(torch.cat(states), 0).split(1)[: len(states)]
+def aux_layers(spec: SpeculativeConfig) -> tuple[int, ...]:
+    """The target's layers whose input an Eagle3 head reads; empty for vLLM's default ones."""
+    if layers := get_eagle3_aux_layers_from_config(spec):
+        return layers
+    # SpecForge names the layers whose output it reads.
+    nested = getattr(spec.draft_model_config.hf_config, "eagle_config", None) or {}
+    return tuple(layer + 1 for layer in nested.get("eagle_aux_hidden_state_layer_ids") or ())
 
 
 class CompleteHead(nn.Module):
@@ -112,20 +73,13 @@ class Eagle3Qwen3Head(CompleteHead, qwen3_eagle3.Eagle3Qwen3ForCausalLM):
     pass
 
 
-CLASSES = {
-    "LlamaForCausalLM": llama.LlamaForCausalLM,
-    "MistralForCausalLM": mistral.MistralForCausalLM,
-    "Qwen2ForCausalLM": Qwen2ForCausalLM,
-    "Qwen3ForCausalLM": qwen3.Qwen3ForCausalLM,
-    "Qwen3MoeForCausalLM": qwen3_moe.Qwen3MoeForCausalLM,
-    "DeepseekV3ForCausalLM": DeepseekV3ForCausalLM,
-    "Glm4MoeForCausalLM": glm4_moe.Glm4MoeForCausalLM,
-    "EagleLlamaForCausalLM": EagleHead,
-    "Eagle3LlamaForCausalLM": Eagle3Head,
-    "LlamaForCausalLMEagle3": Eagle3Head,
-    "Eagle3Qwen3ForCausalLM": Eagle3Qwen3Head,
-    "DeepSeekMTPModel": deepseek_mtp.DeepSeekMTP,
-    "Glm4MoeMTPModel": glm4_moe_mtp.Glm4MoeMTP,
-}
-for _architecture, _class in CLASSES.items():
-    ModelRegistry.register_model(_architecture, _class)
+FAMILY = Family(
+    heads={
+        "eagle": {"EagleLlamaForCausalLM": EagleHead},
+        "eagle3": {
+            "Eagle3LlamaForCausalLM": Eagle3Head,
+            "LlamaForCausalLMEagle3": Eagle3Head,
+            "Eagle3Qwen3ForCausalLM": Eagle3Qwen3Head,
+        },
+    }
+)

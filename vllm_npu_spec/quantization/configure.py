@@ -3,7 +3,7 @@
 from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from vllm_npu_spec.config.heads import HEADS
+from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.quantization.formats import find_description, unsupported
 from vllm_npu_spec.quantization.loader import LOAD_FORMAT
 
@@ -15,7 +15,7 @@ def check_method(method: str) -> None:
         raise unsupported("This model", f"the quantization method {method}")
 
 
-def settle_quantization(config: VllmConfig) -> None:
+def configure_quantization(config: VllmConfig) -> None:
     model, spec, load = config.model_config, config.speculative_config, config.load_config
     if model.quantization_config is not None:
         raise unsupported(model.model, "quantization while loading (--quantization-config)")

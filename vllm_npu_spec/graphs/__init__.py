@@ -1,1 +1,0 @@
-"""Which graphs exist, and which one a step replays."""

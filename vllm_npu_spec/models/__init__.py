@@ -1,0 +1,1 @@
+"""Model families: one file and one entry for each."""

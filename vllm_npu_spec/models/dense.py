@@ -1,0 +1,32 @@
+"""Decoders with grouped-query attention that need little or nothing beyond vLLM's classes."""
+
+from vllm.config import VllmConfig
+from vllm.model_executor.models import glm4_moe, glm4_moe_mtp, llama, mistral, qwen3, qwen3_moe
+
+from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.mtp import SharedHeadMtp
+
+
+class Qwen2ForCausalLM(llama.LlamaForCausalLM):
+    """Qwen2 is Llama with a bias on the query, key and value projections."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        vllm_config.model_config.hf_config.qkv_bias = True
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+
+class Glm4MoeMtp(SharedHeadMtp, glm4_moe_mtp.Glm4MoeMTP):
+    pass
+
+
+FAMILY = Family(
+    targets={
+        "LlamaForCausalLM": llama.LlamaForCausalLM,
+        "MistralForCausalLM": mistral.MistralForCausalLM,
+        "Qwen2ForCausalLM": Qwen2ForCausalLM,
+        "Qwen3ForCausalLM": qwen3.Qwen3ForCausalLM,
+        "Qwen3MoeForCausalLM": qwen3_moe.Qwen3MoeForCausalLM,
+        "Glm4MoeForCausalLM": glm4_moe.Glm4MoeForCausalLM,
+    },
+    heads={"mtp": {"Glm4MoeMTPModel": Glm4MoeMtp}},
+)

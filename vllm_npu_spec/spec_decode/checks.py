@@ -1,0 +1,119 @@
+"""The speculative config: what is served and what is refused, whatever the drafter."""
+
+from dataclasses import MISSING, fields
+
+from vllm.config import SpeculativeConfig, VllmConfig
+
+from vllm_npu_spec.config.settings import Settings
+from vllm_npu_spec.config.speculation import in_lockstep
+from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.models.checks import check_shape
+from vllm_npu_spec.spec_decode.methods import PROPOSERS
+
+SUPPORTED_FIELDS = {
+    "method",
+    "model",
+    "subfolder",
+    "revision",
+    "code_revision",
+    "quantization",
+    "draft_load_config",
+    "max_model_len",
+    "num_speculative_tokens",
+    "num_speculative_tokens_per_batch_size",
+    "enforce_eager",
+    "prompt_lookup_min",
+    "prompt_lookup_max",
+    "draft_tensor_parallel_size",
+    "draft_decode_context_parallel_size",
+    "use_local_argmax_reduction",  # always on; the drafts are the same either way
+    "draft_sample_method",  # Either way, drafts share the target's noise.
+    "rejection_sample_method",
+    "synthetic_acceptance_rates",
+    "synthetic_acceptance_length",
+    # vLLM fills these in.
+    "target_model_config",
+    "target_parallel_config",
+    "draft_model_config",
+    "draft_parallel_config",
+    "resolved_draft_num_redundant_experts",
+}
+# Refused unless left at the default.
+REFUSED_FIELDS = {
+    "custom_method",
+    "tensor_parallel_size",
+    "draft_enable_eplb",
+    "moe_backend",
+    "attention_backend",
+    "kv_cache_dtype",
+    "index_share_for_mtp_iteration",
+    "draft_lm_head_quantization",
+    "parallel_drafting",
+    "enable_adaptive_verification",
+    "prefill_context_kv_only",
+    "speculator_options",
+    "suffix_decoding_max_tree_depth",
+    "suffix_decoding_max_cached_requests",
+    "suffix_decoding_corpus_tokens",
+    "suffix_decoding_max_spec_factor",
+    "suffix_decoding_min_token_prob",
+    "dspark_draft_topk",
+    "xpress_topc",
+    "fly_window_size",
+    "fly_entropy_threshold",
+    "fly_entropy_top_k",
+}
+
+
+def check_speculation(config: VllmConfig, device: Device) -> None:
+    spec, parallel = config.speculative_config, config.parallel_config
+    if spec is None:
+        return
+    if spec.method not in PROPOSERS:
+        raise ValueError(
+            f"vllm-npu-spec has no speculative method {spec.method!r}. "
+            f"Use one of {', '.join(PROPOSERS)}."
+        )
+    proposer = PROPOSERS[spec.method]
+    most = proposer.max_drafts(device.max_decode_rows)
+    if not 1 <= spec.num_speculative_tokens <= most:
+        raise ValueError(
+            f"num_speculative_tokens is {spec.num_speculative_tokens}. For {spec.method}, "
+            f"set it between 1 and {most}."
+        )
+    for field in fields(SpeculativeConfig):
+        default = field.default_factory() if field.default_factory is not MISSING else field.default
+        default = getattr(default, "default", default)  # pydantic's Field wraps it
+        if field.name not in SUPPORTED_FIELDS and getattr(spec, field.name) != default:
+            raise _refusal(field.name, "Remove it")
+    if spec.rejection_sample_method not in ("standard", "synthetic"):
+        raise _refusal(f"rejection_sample_method={spec.rejection_sample_method!r}", "Remove it")
+    if (
+        spec.max_model_len or config.model_config.max_model_len
+    ) < config.model_config.max_model_len:
+        raise _refusal("a max_model_len below the target's", "Remove it, or lower --max-model-len")
+    if proposer.has_model:
+        for name, size in (
+            ("draft_tensor_parallel_size", parallel.tensor_parallel_size),
+            ("draft_decode_context_parallel_size", parallel.decode_context_parallel_size),
+        ):
+            if getattr(spec, name) not in (None, size):
+                raise _refusal(f"a {name} other than the target's", f"Set it to {size}")
+    if Settings.of(config).adaptive and in_lockstep(config):
+        raise ValueError(
+            "npu_spec.adaptive does not work for an MoE model under data parallelism, whose ranks "
+            "must draft alike. Turn it off, or use num_speculative_tokens_per_batch_size."
+        )
+
+
+def check_drafter(config: VllmConfig, device: Device) -> None:
+    """Once the target is known to be served."""
+    if spec := config.speculative_config:
+        proposer = PROPOSERS[spec.method]
+        proposer.check(config)
+        if proposer.has_model:
+            check_shape(spec.draft_model_config, config, device)
+
+
+def _refusal(what: str, fix: str) -> ValueError:
+    return ValueError(f"vllm-npu-spec does not support {what} in the speculative config. {fix}.")
