@@ -11,25 +11,33 @@ from vllm.distributed import (
     destroy_distributed_environment,
     destroy_model_parallel,
     ensure_model_parallel_initialized,
+    get_tp_group,
     get_world_group,
     init_distributed_environment,
 )
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import (
+    EMPTY_MODEL_RUNNER_OUTPUT,
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    ModelRunnerOutput,
+)
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_npu_spec.config.calls import REFUSED_METHODS, refuse
 from vllm_npu_spec.config.graphs import spare_blocks
 from vllm_npu_spec.config.settings import Settings
+from vllm_npu_spec.connectors.transfers import connect, launch_with_transfers
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.registration import register_with_vllm
 from vllm_npu_spec.runner import loading, memory
-from vllm_npu_spec.runner.output import StepOutput
 from vllm_npu_spec.runner.runner import Runner
 
 
@@ -38,6 +46,7 @@ class Worker(WorkerBase):
     _waiting: SchedulerOutput | None = None  # between `execute_model` and `sample_tokens`
     _scheduled: tuple[str, ...] = ()
     _profiler: Any = None
+    _connector: ActiveKVConnector | None = None
 
     # vLLM's base class has these, and raises without a reason.
     add_lora = staticmethod(partial(refuse, "add_lora"))
@@ -103,8 +112,27 @@ class Worker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         assert len(kv_cache_config.kv_cache_groups) == 1, "all layers share one block table"
-        spare = spare_blocks(self.vllm_config, get_device())
-        self.cache.allocate(kv_cache_config.num_blocks, spare)
+        device, transfers = get_device(), self.kv_transfer_config is not None
+        spare = spare_blocks(self.vllm_config, device)
+        alignment = device.transfer_alignment if transfers else 1
+        self.cache.allocate(kv_cache_config.num_blocks, spare, alignment)
+        if transfers:
+            self.cache_config.kv_cache_layout = kv_cache_config.kv_cache_layout
+            proposer = self.runner.step.proposer
+            drafter_caches = proposer is not None and proposer.model is not None
+            self._connector = connect(self.vllm_config, self.cache, kv_cache_config, drafter_caches)
+
+    def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:
+        """By pipeline rank and tensor rank."""
+        metadata = self._connector and self._connector.kv_connector.get_handshake_metadata()
+        return {(0, get_tp_group().rank_in_group): metadata} if metadata else None
+
+    def next_kv_transfer_poll_time(self) -> float | None:
+        return self._connector.next_poll_time() if self._connector else None
+
+    def poll_kv_transfers(self) -> None:
+        if self._connector:
+            self._connector.poll()
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -122,6 +150,8 @@ class Worker(WorkerBase):
             self.cache.copy_blocks(scheduler_output.kv_cache_block_copies)
         self.runner.requests.update(scheduler_output)
         if not scheduler_output.total_num_scheduled_tokens:
+            if self._connector:  # Transfers start and end in steps without tokens too.
+                return self._connector.no_forward(scheduler_output)
             return EMPTY_MODEL_RUNNER_OUTPUT
         self._waiting = scheduler_output
         self._scheduled = tuple(scheduler_output.num_scheduled_tokens)
@@ -130,11 +160,13 @@ class Worker(WorkerBase):
     @torch.inference_mode()
     def sample_tokens(
         self, grammar_output: GrammarOutput | None
-    ) -> ModelRunnerOutput | StepOutput | None:
+    ) -> ModelRunnerOutput | AsyncModelRunnerOutput | None:
         schedule, self._waiting = self._waiting, None
         if schedule is None:  # `execute_model` has failed. On None, vLLM raises its error.
             return None
-        output = self.runner.launch(schedule, grammar_output)
+        launch = partial(self.runner.launch, schedule, grammar_output)
+        connector = self._connector
+        output = launch_with_transfers(connector, schedule, launch) if connector else launch()
         return output if self.scheduler_config.async_scheduling else output.get_output()
 
     @torch.inference_mode()
@@ -201,6 +233,8 @@ class Worker(WorkerBase):
         get_device().synchronize()
 
     def shutdown(self) -> None:
+        ensure_kv_transfer_shutdown()  # before the memory that it registered is freed
+        self._connector = None
         if hasattr(self, "runner"):
             self.runner.launcher.drop_graphs()
             self.cache.release()

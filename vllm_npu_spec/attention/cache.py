@@ -60,13 +60,15 @@ class Cache:
         sizes = [shape.numel() for *_, shape in self._page_shapes]
         return (num_blocks * sum(sizes) + spare * max(sizes)) * self.dtype.itemsize
 
-    def allocate(self, num_blocks: int, spare: int) -> None:
+    def allocate(self, num_blocks: int, spare: int, alignment: int = 1) -> None:
         """Zeros, since attention may read past a request's keys and must find them finite.
 
-        No id names a spare block, so those of one tensor can overlap the next tensor.
+        No id names a spare block, so those of one tensor can overlap the next tensor. The first
+        tensor's address is a multiple of `alignment`.
         """
-        size = self.nbytes(num_blocks, spare) // self.dtype.itemsize
-        pool, start = self.device.zeros((size,), self.dtype), 0
+        size = (self.nbytes(num_blocks, spare) + alignment - 1) // self.dtype.itemsize
+        pool = self.device.zeros((size,), self.dtype)
+        start = -pool.data_ptr() % alignment // self.dtype.itemsize if alignment > 1 else 0
         for layer, name, shape in self._page_shapes:
             end = start + (num_blocks + spare) * shape.numel()
             layer.state[name] = pool[start:end].view(-1, *shape)
@@ -76,8 +78,16 @@ class Cache:
         for layer, name, _ in self._page_shapes:
             layer.state.pop(name, None)
 
+    def named_pages(self) -> dict[str, Tensor]:
+        return {
+            f"{layer_name}.{name}": layer.state[name]
+            for layer_name, layer in self.layers.items()
+            if layer.pages
+            for name in layer.pages.widths
+        }
+
     def paged_tensors(self) -> list[Tensor]:
-        return [layer.state[name] for layer, name, _ in self._page_shapes]
+        return list(self.named_pages().values())
 
     def zero_blocks(self, blocks: list[int]) -> None:
         index = self.device.upload(np.array(blocks))

@@ -62,4 +62,4 @@ class StepOutput(AsyncModelRunnerOutput):
         return found
 
     def get_kv_connector_output(self) -> None:
-        """KV connectors are refused at start-up."""
+        """With a connector, `OutputWithTransfers` wraps this output."""

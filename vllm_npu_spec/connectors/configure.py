@@ -1,0 +1,74 @@
+"""Accept or refuse `--kv-transfer-config`, and point it at the plugin's subclass."""
+
+from importlib.util import find_spec
+
+from vllm.config import KVTransferConfig, VllmConfig
+
+from vllm_npu_spec.devices.interface import Device
+
+# Each connector's transport: the name of its package, of its extra, and of its module here.
+TRANSPORTS = {"NixlConnector": "nixl", "MooncakeConnector": "mooncake"}
+VLLM_ASCEND_NAMES = ("MooncakeConnectorV1", "MooncakeHybridConnector", "MooncakeLayerwiseConnector")
+
+
+def configure_connector(config: VllmConfig, device: Device) -> None:
+    if (transfer := config.kv_transfer_config) is None:
+        return
+    if transfer.kv_connector == "NixlPullConnector":
+        transfer.kv_connector = "NixlConnector"
+    _check_name(transfer, device)
+    _check_options(transfer, device)
+    if config.model_config.is_hybrid:
+        raise ValueError(
+            "vllm-npu-spec does not support KV connectors for hybrid models: a recurrent state "
+            "is in no block, so it would stay behind. Start without --kv-transfer-config."
+        )
+    name, transport = transfer.kv_connector, TRANSPORTS[transfer.kv_connector]
+    if find_spec(transport) is None:
+        raise ValueError(
+            f"{name} needs the package {transport}. Install vllm-npu-spec[{transport}]."
+        )
+    transfer.kv_connector_module_path = f"{__package__}.{transport}"
+    transfer.kv_connector_extra_config = (
+        device.connectors[name] | transfer.kv_connector_extra_config
+    )
+
+
+def _check_name(transfer: KVTransferConfig, device: Device) -> None:
+    name, module = transfer.kv_connector, transfer.kv_connector_module_path
+    if name in device.connectors and module in (None, f"{__package__}.{TRANSPORTS[name]}"):
+        return
+    if name in VLLM_ASCEND_NAMES:
+        reason = "it is vllm-ascend's own class, with its own protocol"
+    elif name in TRANSPORTS and not module:
+        reason = f"it does not serve the {device.name} device"
+    else:
+        reason = (
+            "a connector must move whole blocks between steps, as a graph replay calls no "
+            f"per-layer hook, and only {' and '.join(TRANSPORTS)} are known to"
+        )
+    named = f"{module}.{name}" if module else name
+    role = transfer.kv_role or "kv_producer"
+    line = f'{{"kv_connector": "{next(iter(device.connectors))}", "kv_role": "{role}"}}'
+    raise ValueError(
+        f"vllm-npu-spec does not support the KV connector {named}: {reason}. Start this server "
+        f"with --kv-transfer-config '{line}', and its peers with the same connector."
+    )
+
+
+def _check_options(transfer: KVTransferConfig, device: Device) -> None:
+    extra = transfer.kv_connector_extra_config
+    staged = transfer.kv_buffer_device == "cpu" != device.binding.device_type
+    options = {
+        "transfer_mode": extra.get("transfer_mode", "pull") != "pull",
+        "bidirectional_kv_xfer": extra.get("bidirectional_kv_xfer"),
+        "custom_mem_pool": extra.get("custom_mem_pool"),
+        "enable_permute_local_kv": transfer.enable_permute_local_kv,
+        "kv_buffer_device": staged,
+    }
+    for option, is_set in options.items():
+        if is_set:
+            raise ValueError(
+                f"vllm-npu-spec does not support this {option}. Remove it from "
+                "--kv-transfer-config."
+            )

@@ -1,0 +1,70 @@
+"""What a prefiller and a decoder must agree on, for one's blocks to be right in the other."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from vllm.config import ModelConfig, VllmConfig
+
+from vllm_npu_spec.config.settings import Settings
+from vllm_npu_spec.devices.interface import Device
+
+SAMPLES, SAMPLE_BYTES = 64, 256  # of each weight file
+
+
+def terms_of(
+    config: VllmConfig, device: Device, block_bytes: int, drafter_caches: bool, replicated: bool
+) -> str:
+    """K is no term, as the first draft pass stores the same keys for any K.
+
+    `replicated` says that every tensor-parallel rank holds the same pages.
+    """
+    model, spec, parallel = config.model_config, config.speculative_config, config.parallel_config
+    downloads, drafter = config.load_config.download_dir, "none"
+    if drafter_caches:
+        drafter = f"{spec.method}-{_fingerprint(spec.draft_model_config, downloads)}"
+    terms = {
+        "model": _fingerprint(model, downloads),
+        "drafter": drafter,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        # Kernels differ in the order in which they store a rotary key's elements.
+        "device": device.name,
+        "fused": Settings.of(config).fused,
+        "block_size": config.cache_config.block_size,
+        "block_bytes": block_bytes,
+        # A page is [tokens, heads, width], so a connector cannot cut it by head.
+        "tensor_parallel_size": "any" if replicated else parallel.tensor_parallel_size,
+        "decode_context_parallel_size": parallel.decode_context_parallel_size,
+    }
+    return " ".join(f"{name}={value}" for name, value in terms.items())
+
+
+def _fingerprint(model: ModelConfig, downloads: str | None) -> str:
+    """From samples of the weights, as one path can hold different models on two hosts.
+
+    The rotary settings count too: they change the keys, and launch lines often override them.
+    """
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    files = _weight_files(model, downloads)
+    digest = hashlib.sha256(repr((sorted(rope.items()), len(files) or model.model)).encode())
+    for path in files:
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as file:
+            for sample in range(SAMPLES):
+                file.seek(size * sample // SAMPLES)
+                digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()[:8]
+
+
+def _weight_files(model: ModelConfig, downloads: str | None) -> list[Path]:
+    """Empty if the weights are neither in a folder nor in Hugging Face's cache."""
+    folder = Path(model.model)
+    if not folder.is_dir():
+        place = {"revision": model.revision, "cache_dir": downloads}
+        with suppress(OSError, ValueError):
+            folder = Path(
+                snapshot_download(model.model, local_files_only=True, ignore_patterns="*", **place)
+            )
+    found = (sorted(folder.glob(pattern)) for pattern in ("*.safetensors", "*.bin", "*.pt"))
+    return next(filter(None, found), [])

@@ -1,0 +1,88 @@
+"""A worker's side of a KV connector: show it the cache, and call it around each step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, MLAAttentionSpec
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+
+from vllm_npu_spec.attention.cache import Cache
+from vllm_npu_spec.connectors.terms import terms_of
+from vllm_npu_spec.log import logger
+
+
+def connect(
+    config: VllmConfig, cache: Cache, planned: KVCacheConfig, drafter_caches: bool
+) -> ActiveKVConnector:
+    """A connector wants one tensor a layer, so each paged tensor is shown as a layer of its own."""
+    if kept := [name for name, layer in cache.layers.items() if layer.per_row]:
+        raise ValueError(
+            f"{kept[0]} keeps state outside its blocks, which a KV connector would leave behind. "
+            "Start without --kv-transfer-config."
+        )
+    whole = config.parallel_config.decode_context_parallel_size == 1
+    alike = all(layer.pages.replicated for layer in cache.layers.values() if layer.pages)
+    terms = terms_of(config, cache.device, cache.nbytes(1), drafter_caches, whole and alike)
+    logger.info("KV transfers need a peer with %s.", terms)
+
+    # [blocks, heads, tokens, width], in the connectors' order and without the spare blocks
+    views = {
+        name: pages[: planned.num_blocks].transpose(1, 2)
+        for name, pages in cache.named_pages().items()
+    }
+    # Connectors pair the two sides' tensors by name, and report one that finds no partner. So
+    # with the terms in a name, servers that disagree move nothing, and the log says why.
+    first = next(iter(views))
+    views = {f"{first} (both servers need {terms})": views.pop(first), **views}
+    specs = {
+        name: (MLAAttentionSpec if alike else AttentionSpec)(
+            block_size=cache.block_size,
+            num_kv_heads=view.shape[1],
+            head_size=view.shape[3],
+            head_size_v=0,
+            dtype=view.dtype,
+        )
+        for name, view in views.items()
+    }
+    (group,) = planned.kv_cache_groups
+    shown = replace(planned, kv_cache_groups=[replace(group, kv_cache_specs=specs)])
+    with set_current_vllm_config(config):
+        ensure_kv_transfer_initialized(config, shown)
+        return ActiveKVConnector(config, views)
+
+
+@dataclass
+class OutputWithTransfers(AsyncModelRunnerOutput):
+    """The step's output is ready only after its draft passes, so no block leaves before them."""
+
+    step: AsyncModelRunnerOutput
+    add_finished: Callable[[ModelRunnerOutput], None] | None  # the transfers that have ended
+    report: KVConnectorOutput | None
+
+    def get_output(self) -> ModelRunnerOutput:
+        output = self.step.get_output()
+        output.kv_connector_output = self.report
+        if self.add_finished:
+            self.add_finished(output)
+        return output
+
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self.report
+
+
+def launch_with_transfers(
+    connector: ActiveKVConnector,
+    schedule: SchedulerOutput,
+    launch: Callable[[], AsyncModelRunnerOutput],
+) -> OutputWithTransfers:
+    """Loads start after the launch, and fill blocks that no running request reads."""
+    connector.pre_forward(schedule)
+    output = launch()
+    connector.finish_forward()
+    add_finished = connector.transfer_results_taker()
+    report = connector.post_forward(schedule.finished_req_ids)
+    return OutputWithTransfers(output, add_finished, report)
