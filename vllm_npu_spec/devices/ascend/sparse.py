@@ -1,0 +1,84 @@
+"""Sparse attention on Ascend. Both operators read their lengths on the device.
+
+So a captured call needs neither a task nor slack rows, and prefills take the same path as decodes.
+"""
+
+import torch.nn.functional as F
+import torch_npu
+from torch import Tensor
+
+from vllm_npu_spec.devices.ascend.attention import CAUSAL
+from vllm_npu_spec.devices.ascend.limits import latent_heads
+from vllm_npu_spec.devices.kernels import by_head
+from vllm_npu_spec.devices.span import KVCache
+from vllm_npu_spec.devices.sparse import SparseAttention
+
+ABSORBED = 2  # the `attention_mode` of MLA
+MAX_TRANSPOSED = 65_535  # heads times width, of an input that the matmul by head transposes
+
+
+class AscendSparse(SparseAttention):
+    def select(self, query: Tensor, weights: Tensor, pages: Tensor, count: int) -> Tensor:
+        selection, _ = torch_npu.npu_lightning_indexer(
+            query.contiguous(),
+            pages,
+            weights.contiguous(),
+            actual_seq_lengths_query=self.span.layout.starts[1:],
+            actual_seq_lengths_key=self.span.kv_lens,
+            block_table=self.span.block_table,
+            layout_query="TND",
+            layout_key="PA_BSND",
+            sparse_count=count,
+            sparse_mode=CAUSAL,
+        )
+        return selection[:, 0]
+
+    def attend(
+        self, query: Tensor, query_rope: Tensor, cache: KVCache, selection: Tensor, scale: float
+    ) -> Tensor:
+        heads = query.shape[1]
+        if extra := latent_heads(heads) - heads:
+            query, query_rope = (F.pad(x, (0, 0, 0, extra)) for x in (query, query_rope))
+        out, _, _ = torch_npu.npu_sparse_flash_attention(
+            query.contiguous(),
+            cache.key,
+            cache.key,
+            selection[:, None],
+            scale,
+            block_table=self.span.block_table,
+            actual_seq_lengths_query=self.span.layout.starts[1:],
+            actual_seq_lengths_kv=self.span.kv_lens,
+            query_rope=query_rope.contiguous(),
+            key_rope=cache.value,
+            sparse_block_size=1,
+            layout_query="TND",
+            layout_kv="PA_BSND",
+            sparse_mode=CAUSAL,
+            attention_mode=ABSORBED,
+        )
+        return out[:, :heads]
+
+
+class FusedSparse(AscendSparse):
+    """With no copy between attention and its up-projections."""
+
+    def absorbed(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        cache: KVCache,
+        selection: Tensor,
+        scale: float,
+        key_up: Tensor,
+        value_up: Tensor,
+    ) -> Tensor:
+        out = self.attend(_by_head(query, key_up), query_rope, cache, selection, scale)
+        return _by_head(out, value_up)
+
+
+def _by_head(x: Tensor, weight: Tensor) -> Tensor:
+    if x.shape[1] * x.shape[2] > MAX_TRANSPOSED:
+        return by_head(x, weight)
+    return torch_npu.npu_transpose_batchmatmul(
+        x, weight, perm_x1=[1, 0, 2], perm_x2=[0, 1, 2], perm_y=[1, 0, 2]
+    )

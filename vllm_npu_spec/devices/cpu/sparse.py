@@ -1,0 +1,51 @@
+"""Sparse attention as two operators, which read the lengths and so skip the keys beyond them."""
+
+from torch import Tensor
+
+from vllm_npu_spec.devices import sparse
+from vllm_npu_spec.devices.cpu.ops import as_op
+from vllm_npu_spec.devices.span import KVCache
+
+
+@as_op
+def select_keys(
+    query: Tensor,
+    weights: Tensor,
+    pages: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    query_lens: Tensor,
+    count: int,
+) -> Tensor:
+    lens = query_lens.tolist(), kv_lens.tolist()
+    return sparse.select(query, weights, pages, block_table, kv_lens, *lens, count)
+
+
+@as_op
+def attend_to_selection(
+    query: Tensor,
+    query_rope: Tensor,
+    latent_pages: Tensor,
+    rope_pages: Tensor,
+    block_table: Tensor,
+    owner: Tensor,
+    selection: Tensor,
+    kv_lens: Tensor,
+    scale: float,
+) -> Tensor:
+    pages, used = (latent_pages, rope_pages), selection[:, : int(kv_lens.max())]
+    return sparse.attend(query, query_rope, *pages, block_table, owner, used, scale)
+
+
+class CpuSparse(sparse.SparseAttention):
+    def select(self, query: Tensor, weights: Tensor, pages: Tensor, count: int) -> Tensor:
+        span = self.span
+        requests = span.block_table, span.kv_lens, span.layout.lens
+        return select_keys(query, weights, pages, *requests, count)
+
+    def attend(
+        self, query: Tensor, query_rope: Tensor, cache: KVCache, selection: Tensor, scale: float
+    ) -> Tensor:
+        span = self.span
+        keys = *cache, span.block_table, span.layout.owner, selection, span.kv_lens
+        return attend_to_selection(query, query_rope, *keys, scale)
