@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForCausalLM
 
 from tests.models.heads import Head
 from tests.models.targets import EOS, make_config, make_target, randomise
@@ -34,6 +34,19 @@ class Mtp(Head):
         return target.lm_head(hidden), hidden
 
 
+def drafts_selecting_once(mtp, target, text, k, choose=torch.argmax):
+    """`mtp.drafts`, where later passes attend to the keys that the first pass selected last."""
+    first_pass = len(text) - 1
+
+    def keep(indexer, inputs, selection):
+        # transformers fills a short selection with later keys, and relies on its causal mask.
+        last = selection[:, first_pass - 1]
+        selection[:, first_pass:] = last.where(last < first_pass, 0)[:, None]
+
+    with mtp.body.layers[0].self_attn.indexer.register_forward_hook(keep):
+        return mtp.drafts(target, text, k, choose)
+
+
 def train(target, mtp):
     """The task: each token fixes the next. The module is not taught a quarter of them."""
     generator = torch.Generator().manual_seed(0)
@@ -56,17 +69,24 @@ def train(target, mtp):
         parameter.data.copy_(parameter.data.bfloat16())
 
 
+def make_with_mtp(family, **changes):
+    config = make_config(family, **changes | {"num_hidden_layers": 1, "first_k_dense_replace": 0})
+    return make_target(family, **changes), randomise(Mtp(config), seed=6)
+
+
 def save_with_mtp(zoo, family, trained=False, **changes):
     """Return the checkpoint, whose `module` is the target, and the MTP module's reference."""
-    target = make_target(family, **changes)
-    config = make_config(family, **changes, num_hidden_layers=1, first_k_dense_replace=0)
-    mtp = randomise(Mtp(config), seed=6)
+    target, mtp = make_with_mtp(family, **changes)
     if trained:
         train(target, mtp)
+    return save_mtp(zoo, target, mtp), mtp
+
+
+def save_mtp(zoo, target, mtp):
     folder, depth = Path(zoo.save(target).path), target.config.num_hidden_layers
 
     # transformers gives the experts their on-disk names only when it saves a whole model.
-    carrier = make_target(family, **changes, num_hidden_layers=1, first_k_dense_replace=0)
+    carrier = AutoModelForCausalLM.from_config(mtp.body.config).to(target.dtype)
     carrier.model.load_state_dict(mtp.body.state_dict())
     saved = load_file(Path(zoo.save(carrier).path) / "model.safetensors")
     module = {k.split("layers.0.")[1]: v for k, v in saved.items() if "layers.0." in k}
@@ -80,4 +100,4 @@ def save_with_mtp(zoo, family, trained=False, **changes):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     settings = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(settings | {"num_nextn_predict_layers": 1}))
-    return Checkpoint(str(folder), target), mtp
+    return Checkpoint(str(folder), target)

@@ -12,7 +12,7 @@ from vllm_npu_spec.attention.metadata import Metadata
 from vllm_npu_spec.attention.prefills import Prefills
 from vllm_npu_spec.attention.stateful import Pages, Stateful
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.devices.kernels import Attended, by_head
+from vllm_npu_spec.devices.kernels import Attended, Latents, by_head
 from vllm_npu_spec.devices.span import KVCache, Layout
 
 HISTORY_CHUNK = 4096  # cached tokens that the prefills expand at a time
@@ -44,6 +44,8 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
         **fusion_hints: Any,
     ) -> None:
         nn.Module.__init__(self)
+        sizes = qk_nope_head_dim, qk_rope_head_dim, v_head_dim, q_lora_rank, kv_lora_rank
+        self.arguments = hidden_size, num_heads, scale, *sizes, mla_modules  # to build a variant
         self.parts, self.scale, self.heads = mla_modules, scale, num_heads
         self.q_rank, self.nope_size = q_lora_rank, qk_nope_head_dim
         self.latent_size, self.rope_size = kv_lora_rank, qk_rope_head_dim
@@ -62,25 +64,13 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
 
     def forward(self, positions: Tensor, hidden: Tensor, scaling: Tensor | None = None) -> Tensor:
         meta: Metadata = get_forward_context().attn_metadata
-        kernels, norm = get_device().kernels, self.parts.kv_a_layernorm
-        table = self.parts.rotary_emb.cos_sin_cache
-        latents = meta.shared("latents", lambda: kernels.plan_latents(positions, meta.slots, table))
-        query, compressed = self._project(hidden)
-        if scaling is not None:
-            query = query * scaling
-        query, query_rope = query[..., : self.nope_size], query[..., self.nope_size :]
-
+        query, query_rope, compressed, _ = self._project(hidden, scaling)
         lens = meta.span.layout.host_lens
-        reads_only_cache = meta.num_paged == len(lens) and not meta.history_only
-        if reads_only_cache and getattr(norm, "bias", None) is None:
-            eps = norm.variance_epsilon
-            query_rope = latents.store(query_rope, compressed, norm.weight, eps, self.kv_cache)
+        if meta.num_paged == len(lens) and not meta.history_only:  # It reads only the cache.
+            query_rope = self._store(meta, query_rope, compressed)
             return self.parts.o_proj(self._decode(meta, query, query_rope).flatten(1))[0]
 
-        latent, key_rope = compressed.split([self.latent_size, self.rope_size], -1)
-        query_rope, key_rope = latents.rotate(query_rope, key_rope[:, None])
-        latent = norm(latent)[:, None]
-        kernels.write_kv(latent, key_rope, self.kv_cache, meta.slots)
+        query_rope, latent, key_rope = self._store_and_keep(meta, query_rope, compressed)
         tensors, short = (query, query_rope, latent, key_rope), sum(lens[: meta.num_paged])
         outs = [self._decode(meta, *(x[:short] for x in tensors))] if short else []
         if meta.num_paged < len(lens):
@@ -88,16 +78,44 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
         out = outs[0] if len(outs) == 1 else torch.cat(outs)
         return self.parts.o_proj(out.flatten(1))[0]
 
-    def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The query [T, H, nope + rotary] and the compressed key [T, latent + rotary]."""
+    def _project(self, hidden: Tensor, scaling: Tensor | None) -> tuple[Tensor, ...]:
+        """The query [T, H, nope] and [T, H, rotary], the key [T, latent + rotary], and what the
+        query was projected from.
+        """
         parts = self.parts
         if self.q_rank is None:
-            query, compressed = parts.q_proj(hidden)[0], parts.kv_a_proj_with_mqa(hidden)[0]
+            source, compressed = hidden, parts.kv_a_proj_with_mqa(hidden)[0]
+            query = parts.q_proj(source)[0]
         else:
             fused = parts.fused_qkv_a_proj(hidden)[0]
-            query = parts.q_b_proj(parts.q_a_layernorm(fused[:, : self.q_rank]))[0]
-            compressed = fused[:, self.q_rank :]
-        return query.unflatten(-1, (self.heads, -1)), compressed
+            source = parts.q_a_layernorm(fused[:, : self.q_rank])
+            query, compressed = parts.q_b_proj(source)[0], fused[:, self.q_rank :]
+        query = query.unflatten(-1, (self.heads, -1))
+        if scaling is not None:
+            query = query * scaling
+        return query[..., : self.nope_size], query[..., self.nope_size :], compressed, source
+
+    def _latents(self, meta: Metadata) -> Latents:
+        plan, table = get_device().kernels.plan_latents, self.parts.rotary_emb.cos_sin_cache
+        return meta.shared("latents", lambda: plan(meta.positions, meta.slots, table))
+
+    def _store(self, meta: Metadata, query_rope: Tensor, compressed: Tensor) -> Tensor:
+        """Cache the new keys, and return the rotated `query_rope`."""
+        norm = self.parts.kv_a_layernorm
+        if getattr(norm, "bias", None) is not None:
+            return self._store_and_keep(meta, query_rope, compressed)[0]
+        weight, eps = norm.weight, norm.variance_epsilon
+        return self._latents(meta).store(query_rope, compressed, weight, eps, self.kv_cache)
+
+    def _store_and_keep(
+        self, meta: Metadata, query_rope: Tensor, compressed: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """As `_store`, and also return the new latents and rotary keys."""
+        latent, key_rope = compressed.split([self.latent_size, self.rope_size], -1)
+        query_rope, key_rope = self._latents(meta).rotate(query_rope, key_rope[:, None])
+        latent = self.parts.kv_a_layernorm(latent)[:, None]
+        get_device().kernels.write_kv(latent, key_rope, self.kv_cache, meta.slots)
+        return query_rope, latent, key_rope
 
     def _expand(self, latent: Tensor, key_rope: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values of every head."""

@@ -42,17 +42,29 @@ def take_float_weight(layer: VllmModule) -> Tensor:
 
 def fuse_norms(layer: VllmModule) -> None:
     """Let a decoder layer's norms quantize for the int8 layers that alone read them."""
-    attention = layer.self_attn
+    attention, mlp = getattr(layer, "self_attn", None), getattr(layer, "mlp", None)
     first = getattr(attention, "qkv_proj", None) or getattr(attention, "fused_qkv_a_proj", None)
+    if getattr(attention, "indexer", None):  # It reads the same input, in float.
+        first = None
     # With its tokens shared out among ranks, a layer gathers what its first norm returns.
     gathers = getattr(layer, "use_sequence_parallel_moe", False)
     for norm, reader, as_tensor in (
-        (layer.input_layernorm, first, gathers),
-        (layer.post_attention_layernorm, getattr(layer.mlp, "gate_up_proj", None), False),
+        (getattr(layer, "input_layernorm", None), first, gathers),
+        (layer.post_attention_layernorm, getattr(mlp, "gate_up_proj", None), False),
     ):
         pack = getattr(getattr(reader, "quant_method", None), "pack_norm", None)
-        if pack and getattr(norm, "bias", None) is None:
+        if pack and norm is not None and getattr(norm, "bias", None) is None:
             norm.quantizing = pack(norm.weight.data, norm.variance_epsilon, as_tensor)
+
+
+def join_indexer_inputs(indexer: VllmModule) -> None:
+    """vLLM has joined the weights of these two layers, but not a smoothed checkpoint's biases."""
+    parts = indexer.wk, indexer.weights_proj
+    if any(part.bias is not None for part in parts):
+        biases = [p.weight.new_zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
+        indexer.wk_weights_proj.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
+    for part in parts:
+        release(part)
 
 
 def pack_weights(kernels: Kernels, models: Sequence[VllmModule], config: ModelConfig) -> None:
@@ -61,6 +73,8 @@ def pack_weights(kernels: Kernels, models: Sequence[VllmModule], config: ModelCo
     for _, layer in layers:
         if isinstance(layer, LatentAttention):
             layer.absorb(take_float_weight(layer.parts.kv_b_proj))
+            if layer.parts.indexer:
+                join_indexer_inputs(layer.parts.indexer)
         elif isinstance(layer, DeviceRope):
             layer.cos_sin_cache = layer.cos_sin_cache.to(config.dtype)
         elif hasattr(layer, "post_attention_layernorm"):
