@@ -10,9 +10,9 @@ import json
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from transformers import LlamaModel
+from transformers import AutoModel
 
-from tests.models.targets import EOS, VOCAB, make_config, randomise
+from tests.models.targets import EOS, MLA, VOCAB, make_config, randomise
 from tests.models.zoo import Checkpoint
 
 DRAFT_VOCAB = 100
@@ -35,39 +35,42 @@ class Head(nn.Module):
         return tokens[-k:]
 
 
-def bare_layer():
+def bare_layer(family="llama"):
     """A model that is one decoder layer, with nothing before or after it."""
-    body = LlamaModel(make_config("llama", num_hidden_layers=1, **SHAPE))
+    shape = {} if family == "deepseek" else SHAPE
+    body = AutoModel.from_config(make_config(family, num_hidden_layers=1, **shape))
     body.embed_tokens, body.norm = None, nn.Identity()
     body.layers[0].input_layernorm = nn.Identity()
     return body
 
 
 class Eagle(Head):
-    def __init__(self, hidden, bias, own_embedding):
+    def __init__(self, hidden, bias, own_embedding, family="llama"):
         super().__init__()
         self.embed_tokens = nn.Embedding(VOCAB, hidden) if own_embedding else None
         self.fc = nn.Linear(2 * hidden, hidden, bias=bias)
-        self.body = bare_layer()
+        self.body = bare_layer(family)
 
     def features(self, states):
         return states[-1]
 
     def forward(self, target, tokens, features):
-        embeds = (self.embed_tokens or target.model.embed_tokens)(tokens)
+        embeds = (self.embed_tokens or target.get_input_embeddings())(tokens)
         hidden = self.body(inputs_embeds=self.fc(torch.cat([embeds, features], -1)))[0]
         return target.lm_head(hidden), hidden
 
 
 class Eagle3(Head):
-    def __init__(self, hidden, aux_layers, own_embedding, norm_before_residual):
+    def __init__(self, hidden, aux_layers, own_embedding, norm_before_residual, family="llama"):
         super().__init__()
         self.aux_layers, self.norm_before_residual = aux_layers, norm_before_residual
         self.embed_tokens = nn.Embedding(VOCAB, hidden) if own_embedding else None
         self.fc = nn.Linear(3 * hidden, hidden, bias=False)
-        self.body = bare_layer()
-        layer = self.body.layers[0]
-        for name in ("q_proj", "k_proj", "v_proj"):
+        self.body = bare_layer(family)
+        layer, latent = self.body.layers[0], family == "deepseek"
+        for name in (
+            ("q_a_proj", "kv_a_proj_with_mqa") if latent else ("q_proj", "k_proj", "v_proj")
+        ):
             width = getattr(layer.self_attn, name).out_features
             setattr(layer.self_attn, name, nn.Linear(2 * hidden, width, bias=False))
         layer.input_layernorm, layer.hidden_norm, self.norm = (
@@ -82,7 +85,7 @@ class Eagle3(Head):
 
     def forward(self, target, tokens, features):
         layer = self.body.layers[0]
-        embeds = layer.input_layernorm((self.embed_tokens or target.model.embed_tokens)(tokens))
+        embeds = layer.input_layernorm((self.embed_tokens or target.get_input_embeddings())(tokens))
         normed, length = layer.hidden_norm(features), tokens.shape[1]
         rope = self.body.rotary_emb(features, torch.arange(length)[None])
         mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
@@ -135,8 +138,21 @@ def original_eagle(zoo, target, bias=True):
     return save(zoo, head, config, tensors_of(head, "layers.0"), pickled=True)
 
 
+def original_eagle_for_qwen2(zoo, target):
+    """Its query, key and value projections have a bias, and its output projection has none."""
+    head = randomise(Eagle(128, True, True, "qwen2"), seed=7)
+    config = layer_config(
+        architectures=["Qwen2ForCausalLM"],
+        model_type="qwen2",
+        qkv_bias=True,
+        sliding_window=8,
+        use_sliding_window=False,
+    )
+    return save(zoo, head, config, tensors_of(head, "layers.0"), pickled=True)
+
+
 def original_eagle3(zoo, target):
-    depth = target.module.config.num_hidden_layers
+    depth = target.module.config.get_text_config().num_hidden_layers
     head = randomise(Eagle3(128, (2, depth // 2, depth - 3), False, False), seed=3)
     config = layer_config(draft_vocab_size=DRAFT_VOCAB)
     return save(zoo, head, config, tensors_of(head, "midlayer"), pickled=True)
@@ -150,6 +166,20 @@ def specforge(zoo, target, **changes):
         eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 1, 2], "use_aux_hidden_state": True},
     )
     return save(zoo, head, config | changes, tensors_of(head, "midlayer"))
+
+
+def latent_eagle3(zoo, target):
+    """With a DeepSeek layer, whose attention is MLA."""
+    head = randomise(Eagle3(128, (1, 2, 3), True, False, "deepseek"), seed=8)
+    config = layer_config(
+        **MLA,
+        architectures=["Eagle3DeepseekV2ForCausalLM"],
+        model_type="kimi_k2",
+        num_attention_heads=4,
+        draft_vocab_size=DRAFT_VOCAB,
+        eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+    )
+    return save(zoo, head, config, tensors_of(head, "midlayer"))
 
 
 def speculators(zoo, target, k=3):

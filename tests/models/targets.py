@@ -1,5 +1,7 @@
 """Tiny transformers models with real head sizes, and a byte-level tokenizer for them."""
 
+import copy
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -31,6 +33,27 @@ GROUPED_MOE = dict(
     first_k_dense_replace=1,
     routed_scaling_factor=2.5,
 )
+MLA = dict(
+    num_key_value_heads=4,
+    q_lora_rank=64,
+    kv_lora_rank=512,
+    qk_rope_head_dim=64,
+    qk_nope_head_dim=128,
+    v_head_dim=128,
+)
+DEEPSEEK = dict(GROUPED_MOE, **MLA, topk_method="noaux_tc", scoring_func="sigmoid")
+YARN = dict(
+    rope_type="yarn",
+    rope_theta=50000.0,
+    factor=32.0,
+    original_max_position_embeddings=MAX_POSITIONS // 32,
+    mscale=1.0,
+    mscale_all_dim=1.0,
+)
+GEMMA_ROPES = {
+    "sliding_attention": dict(rope_type="default", rope_theta=1e4),
+    "full_attention": dict(rope_type="linear", rope_theta=1e6, factor=8.0),
+}
 FAMILIES = {
     "llama": ("LlamaConfig", dict(head_dim=64)),
     "qwen2": ("Qwen2Config", dict(num_attention_heads=2, num_key_value_heads=1)),
@@ -41,26 +64,67 @@ FAMILIES = {
         "Glm4MoeConfig",
         dict(GROUPED_MOE, head_dim=64, attention_bias=True, use_qk_norm=True),
     ),
-    "deepseek": (
-        "DeepseekV3Config",
+    "deepseek": ("DeepseekV3Config", DEEPSEEK),
+    "deepseek_v2": (
+        "DeepseekV2Config",
+        dict(GROUPED_MOE, **MLA, topk_method="group_limited_greedy", norm_topk_prob=False),
+    ),
+    "kimi_k2": ("DeepseekV3Config", dict(DEEPSEEK, n_group=1, rope_parameters=YARN)),
+    "minimax_m2": (
+        "MiniMaxM2Config",
+        dict(head_dim=128, rotary_dim=64, num_local_experts=8, num_experts_per_tok=2),
+    ),
+    "mixtral": ("MixtralConfig", dict(head_dim=64, num_local_experts=8, num_experts_per_tok=2)),
+    "glm4": ("Glm4Config", dict(head_dim=128)),
+    "granite": (
+        "GraniteConfig",
         dict(
-            GROUPED_MOE,
-            num_key_value_heads=4,
-            q_lora_rank=64,
-            kv_lora_rank=512,
-            qk_rope_head_dim=64,
-            qk_nope_head_dim=128,
-            v_head_dim=128,
-            topk_method="noaux_tc",
-            scoring_func="sigmoid",
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            embedding_multiplier=12.0,
+            attention_multiplier=0.2,
+            residual_multiplier=0.6,
+            logits_scaling=1.5,
         ),
+    ),
+    "gemma3": (
+        "Gemma3TextConfig",
+        dict(
+            head_dim=256,
+            query_pre_attn_scalar=2048,
+            layer_types=list(GEMMA_ROPES),
+            sliding_window=12,
+            rope_parameters=GEMMA_ROPES,
+            final_logit_softcapping=9.0,
+        ),
+    ),
+}
+TOWER = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+# Checkpoints that also hold a vision tower: the config's class, the text model, other settings.
+WITH_TOWER = {
+    "kimi_k25": (
+        "Kimi_K25Config",
+        "kimi_k2",
+        dict(vision_config=dict(TOWER, pos_emb_height=2, pos_emb_width=2)),
+    ),
+    "gemma3_vision": (
+        "Gemma3Config",
+        "gemma3",
+        dict(vision_config=dict(TOWER, image_size=32), mm_tokens_per_image=4),
     ),
 }
 
 
 def make_config(family, **changes):
+    if family in WITH_TOWER:
+        name, text, settings = WITH_TOWER[family]
+        config = make_config(text, **changes)
+        settings = dict(
+            settings, text_config=config, tie_word_embeddings=config.tie_word_embeddings
+        )
+        return getattr(transformers, name)(**settings)
     name, settings = FAMILIES[family]
-    return getattr(transformers, name)(**(COMMON | settings | changes))
+    return getattr(transformers, name)(**copy.deepcopy(COMMON | settings | changes))
 
 
 @torch.no_grad()
@@ -83,7 +147,8 @@ def randomise(module, seed):
 
 def make_target(family, seed=0, **changes):
     config = make_config(family, **changes)
-    return randomise(transformers.AutoModelForCausalLM.from_config(config), seed)
+    kind = "AutoModelForImageTextToText" if family in WITH_TOWER else "AutoModelForCausalLM"
+    return randomise(getattr(transformers, kind).from_config(config), seed)
 
 
 def make_tokenizer():

@@ -1,5 +1,6 @@
 """The routed experts of an MoE layer. vLLM adds the shared experts and the reduction."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,27 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.kernels import Experts, Routing
+
+# Routers that `Routing` can express. The method routes by itself, so vLLM's router never runs.
+ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
+
+
+def missing_in_experts(runner: VllmModule) -> Iterator[str]:
+    """The options of an MoE layer that `Routing` and the kernels' SwiGLU would drop."""
+    layer, moe, router = runner.routed_experts, runner.moe_config, type(runner.router).__name__
+    options = {
+        "a custom routing function": layer.custom_routing_function,
+        "routing by token id": moe.has_hash_routing,
+        f"the router {router}": router not in ROUTERS,
+        f"{layer.scoring_func} scores": layer.scoring_func not in ("softmax", "sigmoid"),
+        "routing weights on their input": layer.apply_router_weight_on_input,
+        f"the activation {moe.activation.value}": moe.activation.value != "silu",
+        "a clamped or shifted SwiGLU": any((moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta)),
+        "biases": moe.has_bias,
+        "quantization-aware activations": moe.qat_activation_key,
+        "substituted experts": moe.require_decomposed_backend,
+    }
+    return (f"experts with {option}" for option, is_set in options.items() if is_set)
 
 
 def routing_of(layer: VllmModule) -> Routing:

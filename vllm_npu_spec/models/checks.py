@@ -1,14 +1,29 @@
-"""Which models are served, checked before any weights load."""
+"""Which models are served, checked before any weights load.
+
+A family in the registry has tests. Any other of vLLM's decoders is served too, unless it needs a
+feature that the plugin lacks: its config shows that here, or its layers do in `standard.py`.
+"""
+
+from collections.abc import Iterator
 
 from vllm.config import ModelConfig, VllmConfig
 
+from vllm_npu_spec.config.media import turn_media_off
 from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.registry import TARGETS
 from vllm_npu_spec.models.shapes import is_latent, shape_of
 
 
 def check_target(config: VllmConfig, device: Device) -> None:
-    check_architecture(config.model_config)
+    model, spec = config.model_config, config.speculative_config
+    check_architecture(model)
+    needs_states = spec and spec.uses_aux_hidden_states
+    if needs_states and not hasattr(_class_of(model), "set_aux_hidden_state_layers"):
+        raise ValueError(
+            f"vLLM's {model.architecture} does not return the inner hidden states that a head "
+            f"for {spec.method} reads. Use draft_model, eagle or ngram."
+        )
     if config.model_config.dtype not in device.dtypes:
         names = " or ".join(str(dtype).removeprefix("torch.") for dtype in device.dtypes)
         raise ValueError(
@@ -24,24 +39,59 @@ def check_shape(model: ModelConfig, config: VllmConfig, device: Device) -> None:
     device.check_model(shape_of(model, config))
 
 
+def is_listed(model: ModelConfig) -> bool:
+    return model.architecture in TARGETS
+
+
 def is_served(model: ModelConfig) -> bool:
-    return bool(set(model.architectures) & {*TARGETS})
+    return not any(_missing_features(model))
+
+
+def refusal(feature: str, model: ModelConfig) -> ValueError:
+    return ValueError(
+        f"vllm-npu-spec does not support {feature}, so it cannot serve {model.model} "
+        f"({model.architecture}). Use another model: docs/models.md lists the tested ones."
+    )
+
+
+def _class_of(model: ModelConfig) -> type:
+    return model.registry.resolve_model_cls(model.architectures, model)[0]
+
+
+def _missing_features(model: ModelConfig) -> Iterator[str]:
+    if model.runner_type == "pooling":
+        yield "pooling models"
+    if is_listed(model):
+        return
+    text = model.hf_text_config
+    features = {
+        "encoder-decoder models": model.is_encoder_decoder,
+        "diffusion models": model.is_diffusion,
+        "the recurrent layers of this hybrid or attention-free model": model.is_hybrid
+        or model.is_attention_free,
+        "this kind of sparse attention (index_topk)": hasattr(text, "index_topk"),
+        "a soft cap on attention scores": getattr(text, "attn_logit_softcapping", None),
+        "chunked local attention": model.attention_chunk_size,
+        "ALiBi": model.uses_alibi,
+        "latent attention outside vLLM's MLA layer": is_latent(model) and not model.is_deepseek_mla,
+        "models that vLLM builds from transformers' modules": model.using_transformers_backend(),
+    }
+    yield from (feature for feature, is_needed in features.items() if is_needed)
+    if "nvidia" in _class_of(model).__module__.split("."):
+        yield "models that vLLM builds from its CUDA kernels"
 
 
 def check_architecture(model: ModelConfig) -> None:
-    kinds = {
-        "multimodal models": model.is_multimodal_model,
-        "pooling models": model.runner_type == "pooling",
-        "hybrid and attention-free models": model.is_hybrid or model.is_attention_free,
-        "sparse attention (index_topk)": hasattr(model.hf_text_config, "index_topk"),
-        f"the architecture {model.architectures}": not is_served(model),
-    }
-    for kind, applies in kinds.items():
-        if applies:
-            raise ValueError(
-                f"vllm-npu-spec does not support {kind}, so it cannot serve {model.model}. "
-                f"It generates text with {', '.join(TARGETS)}."
-            )
+    """Of the target or of a draft model."""
+    for feature in _missing_features(model):
+        raise refusal(feature, model)
+    turn_media_off(model)
+    if not is_listed(model):
+        logger.warning_once(
+            "vllm-npu-spec has no test of the architecture %s. It is served as vLLM builds it: "
+            "compare some outputs with transformers' before you rely on it.",
+            model.architecture,
+        )
     if is_latent(model) and not model.use_mla:
         raise ValueError(
             "vllm-npu-spec serves this model only with its latent cache. Unset VLLM_MLA_DISABLE."

@@ -1,10 +1,22 @@
 """Decoders with grouped-query attention that need little or nothing beyond vLLM's classes."""
 
 from vllm.config import VllmConfig
-from vllm.model_executor.models import glm4_moe, glm4_moe_mtp, llama, mistral, qwen3, qwen3_moe
+from vllm.model_executor.models import (
+    gemma3,
+    glm4,
+    glm4_moe,
+    glm4_moe_mtp,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    qwen3,
+    qwen3_moe,
+)
 
 from vllm_npu_spec.models.family import Family
 from vllm_npu_spec.models.mtp import SharedHeadMtp
+from vllm_npu_spec.models.text_only import TextOnly
 
 
 class Qwen2ForCausalLM(llama.LlamaForCausalLM):
@@ -13,6 +25,10 @@ class Qwen2ForCausalLM(llama.LlamaForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         vllm_config.model_config.hf_config.qkv_bias = True
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+
+class Gemma3ForConditionalGeneration(TextOnly):
+    decoder = gemma3.Gemma3ForCausalLM
 
 
 class Glm4MoeMtp(SharedHeadMtp, glm4_moe_mtp.Glm4MoeMTP):
@@ -27,6 +43,11 @@ FAMILY = Family(
         "Qwen3ForCausalLM": qwen3.Qwen3ForCausalLM,
         "Qwen3MoeForCausalLM": qwen3_moe.Qwen3MoeForCausalLM,
         "Glm4MoeForCausalLM": glm4_moe.Glm4MoeForCausalLM,
+        "Glm4ForCausalLM": glm4.Glm4ForCausalLM,
+        "Gemma3ForCausalLM": gemma3.Gemma3ForCausalLM,
+        "Gemma3ForConditionalGeneration": Gemma3ForConditionalGeneration,
+        "GraniteForCausalLM": granite.GraniteForCausalLM,
+        "MixtralForCausalLM": mixtral.MixtralForCausalLM,
     },
     heads={"mtp": {"Glm4MoeMTPModel": Glm4MoeMtp}},
 )

@@ -21,6 +21,12 @@ def aux_layers(spec: SpeculativeConfig) -> tuple[int, ...]:
     return tuple(layer + 1 for layer in nested.get("eagle_aux_hidden_state_layer_ids") or ())
 
 
+def count_aux_layers(spec: SpeculativeConfig) -> None:
+    """vLLM would take a speculators head to read three."""
+    if layers := aux_layers(spec):
+        spec.draft_model_config.hf_config.num_aux_hidden_states = len(layers)
+
+
 class CompleteHead(nn.Module):
     """vLLM leaves a head's missing tensors uninitialised, which only shows as lost acceptance."""
 
@@ -58,13 +64,23 @@ class EagleHead(CompleteHead, llama_eagle.EagleLlamaForCausalLM):
         fc.bias = nn.Parameter(torch.zeros(len(fc.get_parameter("weight"))), requires_grad=False)
 
 
+class EagleQwen2Head(EagleHead):
+    """A Llama layer with a bias on the query, key and value projections."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        head = vllm_config.speculative_config.draft_model_config.hf_config
+        head.qkv_bias = getattr(head, "qkv_bias", True)
+        head.bias = False  # EAGLE means that of `fc`; vLLM would add one to the output projection.
+        # vLLM numbers a head's layers after the target's, and looks them up in `layer_types`.
+        head.target_layer_count = vllm_config.model_config.get_total_num_hidden_layers()
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+
 class Eagle3Head(CompleteHead, llama_eagle3.Eagle3LlamaForCausalLM):
     """On dummy weights, vLLM would swap a draft vocabulary for the target's output layer."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        spec = vllm_config.speculative_config
-        if layers := aux_layers(spec):  # vLLM would take a speculators head to read three.
-            spec.draft_model_config.hf_config.num_aux_hidden_states = len(layers)
+        count_aux_layers(vllm_config.speculative_config)
         llama_eagle3.Eagle3LlamaForCausalLM.__init__(self, vllm_config=vllm_config, prefix=prefix)
         self.has_own_lm_head = self.draft_id_to_target_id is not None
 
@@ -75,7 +91,7 @@ class Eagle3Qwen3Head(CompleteHead, qwen3_eagle3.Eagle3Qwen3ForCausalLM):
 
 FAMILY = Family(
     heads={
-        "eagle": {"EagleLlamaForCausalLM": EagleHead},
+        "eagle": {"EagleLlamaForCausalLM": EagleHead, "EagleQwen2ForCausalLM": EagleQwen2Head},
         "eagle3": {
             "Eagle3LlamaForCausalLM": Eagle3Head,
             "LlamaForCausalLMEagle3": Eagle3Head,

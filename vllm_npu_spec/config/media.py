@@ -1,0 +1,112 @@
+"""Only text is served, also from a checkpoint that holds a vision or audio tower."""
+
+import json
+from typing import Any
+
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.config import ModelConfig
+from vllm.exceptions import VLLMValidationError
+
+from vllm_npu_spec.log import logger
+
+# The types of a message's parts, in the chat, responses and messages APIs.
+MEDIA_PARTS = (
+    *("image", "image_url", "input_image", "image_embeds"),
+    *("audio_url", "input_audio", "audio_embeds"),
+    *("video_url", "video_embeds"),
+)
+
+
+def turn_media_off(model: ModelConfig) -> None:
+    """As --language-model-only does: vLLM then gives the towers no weights and takes no media."""
+    media = model.multimodal_config
+    if media is None:
+        return
+    if media.enable_mm_embeds or media.mm_encoder_only:
+        flag = "--enable-mm-embeds" if media.enable_mm_embeds else "--mm-encoder-only"
+        raise ValueError(f"vllm-npu-spec serves only text. Start without {flag}.")
+    if not media.language_model_only:
+        media.language_model_only = True
+        model.model_arch_config = model.get_model_arch_config()
+        log_text_only(model)
+
+
+def log_text_only(model: ModelConfig) -> None:
+    logger.info("Only the text model of %s is loaded. Requests with media get a 400.", model.model)
+
+
+def check_prompt(prompt: Any, model: ModelConfig | None) -> None:
+    """For a model with a tower, vLLM lets through placeholder ids that have no embedding."""
+    if model is None or not model.is_multimodal_model:
+        return
+    if (largest := max(prompt.get("prompt_token_ids") or [0])) >= model.get_vocab_size():
+        raise VLLMValidationError(
+            f"Token id {largest} is out of the text model's vocabulary. Remove it.",
+            parameter="prompt",
+        )
+
+
+def find_media(content: Any) -> str | None:
+    """The type of the first part that is not text, in a request's messages."""
+    pending = [content]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list):
+            pending.extend(reversed(item))
+        elif isinstance(item, dict):
+            # A chat part may leave out its type, and have only the key of that name.
+            kinds = [item["type"]] if "type" in item else list(item)
+            if found := [kind for kind in kinds if kind in MEDIA_PARTS]:
+                return found[0]
+            pending.extend(item.get(key) for key in ("output", "content", "input", "messages"))
+    return None
+
+
+class ExplainMedia:
+    """vLLM refuses media itself, but blames the model or a flag that would not help here.
+
+    Only the message of its 400 is replaced, so a request that succeeds is never parsed twice.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self.app(scope, receive, send)
+        request: list[bytes] = []
+        refusal: list[Message] = []
+
+        async def listen() -> Message:
+            message = await receive()
+            request.append(message.get("body", b""))
+            return message
+
+        async def answer(message: Message) -> None:
+            if not refusal and message.get("status") != 400:
+                request.clear()
+                return await send(message)
+            refusal.append(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                start, *chunks = refusal
+                body = _explained(b"".join(request), b"".join(c.get("body", b"") for c in chunks))
+                MutableHeaders(scope=start)["content-length"] = str(len(body))
+                await send(start)
+                await send({"type": "http.response.body", "body": body})
+
+        await self.app(scope, listen, answer)
+
+
+def _explained(request: bytes, refusal: bytes) -> bytes:
+    try:
+        if (kind := find_media(json.loads(request))) is None:
+            return refusal
+        reply = json.loads(refusal)
+        reply["error"]["message"] = (
+            f"The request has a part of type {kind}, but vllm-npu-spec serves only text: it does "
+            "not load a checkpoint's vision or audio tower. Send the request without that part."
+        )
+    except (ValueError, RecursionError, KeyError, TypeError):  # Either one has another form.
+        return refusal
+    return json.dumps(reply).encode()
