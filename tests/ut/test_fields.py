@@ -49,3 +49,12 @@ def test_the_support_table_lists_every_request_field():
     page = SETTINGS_PAGE.read_text()
     names = [*requests.SAMPLER_FIELDS, *requests.REFUSED_FIELDS]
     assert [name for name in names if f"`{name}`" not in page] == []
+
+
+def test_of_the_extra_args_only_a_connectors_are_admitted():
+    transfer = {"kv_transfer_params": {"do_remote_decode": True}}
+    requests.check_request(SamplingParams(extra_args=transfer))
+    with pytest.raises(VLLMValidationError, match=r"does not support extra_args.*'other'"):
+        requests.check_request(SamplingParams(extra_args=transfer | {"other": 1}))
+    with pytest.raises(VLLMValidationError, match="kv_transfer_params must be an object"):
+        requests.check_request(SamplingParams(extra_args={"kv_transfer_params": "yes"}))

@@ -47,7 +47,9 @@ ENGINE_FIELDS = {
     "output_text_buffer_length",
     "stream_interval",
     "skip_clone",
+    "extra_args",  # only those of `EXTRA_ARGS`
 }
+EXTRA_ARGS = {"kv_transfer_params"}  # Without a connector, vLLM ignores it with a warning.
 # With the values that ask for nothing.
 REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
     "prompt_logprob_token_ids": (),
@@ -55,7 +57,6 @@ REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
     "trace_decode_token_ids": (),
     "routed_experts_prompt_start": (0,),
     "watermarking": (False,),
-    "extra_args": ({},),
 }
 
 
@@ -67,9 +68,24 @@ def check_request(params: SamplingParams, model: ModelConfig | None = None) -> N
                 f"vllm-npu-spec does not support {name}. Send the request without it.",
                 parameter=name,
             )
+    _check_extra_args(params.extra_args or {})
     _check_numbers(params)
     if params.allowed_token_ids and params.bad_words and model is not None:
         _check_a_token_remains(params, model)
+
+
+def _check_extra_args(extra: dict[str, object]) -> None:
+    if unknown := [name for name in extra if name not in EXTRA_ARGS]:
+        raise VLLMValidationError(
+            f"vllm-npu-spec does not support extra_args (vllm_xargs) such as {unknown[0]!r}. "
+            "Send the request without them.",
+            parameter="extra_args",
+        )
+    if not isinstance(extra.get("kv_transfer_params"), dict | None):
+        raise VLLMValidationError(
+            "kv_transfer_params must be an object. Pass on the one that the prefill returned.",
+            parameter="kv_transfer_params",
+        )
 
 
 def _check_numbers(params: SamplingParams) -> None:
