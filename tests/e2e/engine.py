@@ -1,5 +1,6 @@
 """Start in-process engines, run prompts, and judge the tokens."""
 
+import gc
 import os
 import random
 import warnings
@@ -55,6 +56,8 @@ def engine(checkpoint, spec=None, batch_sizes=(2, 4), **options):
         use_tqdm_on_load=False,
     )
     path = getattr(checkpoint, "path", checkpoint)
+    if (defaults | options)["kv_cache_memory_bytes"]:  # Else earlier garbage would count as used.
+        gc.freeze()  # until the shutdown; it spares the start a full collection
     llm = LLM(path, speculative_config=spec and dict(spec), **(defaults | options))
     llm.checkpoint = checkpoint
     if spec and hasattr(llm.llm_engine.engine_core, "engine_core"):  # which runs in this process

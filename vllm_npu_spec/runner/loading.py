@@ -4,6 +4,7 @@ from safetensors import SafetensorError
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model
+from vllm.utils.gc_utils import freeze_gc_heap
 
 from vllm_npu_spec.attention.cache import Cache
 from vllm_npu_spec.attention.forward import Forward
@@ -18,6 +19,8 @@ from vllm_npu_spec.state.rows import Rows
 
 
 def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
+    # Loading and capture collect garbage many times, and each would walk all that was imported.
+    freeze_gc_heap()
     spec, block_size = config.speculative_config, config.cache_config.block_size
     rows = Rows(
         device,
