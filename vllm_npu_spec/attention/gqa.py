@@ -1,5 +1,6 @@
 """The backend behind vLLM's `Attention` layer: multi-head and grouped-query attention."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +32,8 @@ class GqaBackend(AttentionBackend):
 class GqaImpl(AttentionImpl, Stateful):
     """One paged call serves decodes and prefills alike."""
 
+    causal = True  # A block drafter turns it off: each query then sees its whole block.
+
     def __init__(
         self,
         num_heads: int,
@@ -59,6 +62,12 @@ class GqaImpl(AttentionImpl, Stateful):
         # vLLM reads these when it prints a model.
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
 
+    def store(self, key: Tensor, value: Tensor, meta: Metadata) -> KVCache:
+        """Cache the pass's keys and values, each [T, KV heads, width]."""
+        cache = KVCache(**self.state)
+        get_device().kernels.write_kv(key, value, cache, meta.slots)
+        return cache
+
     def forward(
         self,
         layer: Any,
@@ -71,8 +80,11 @@ class GqaImpl(AttentionImpl, Stateful):
         **unused_scales: Any,
     ) -> Tensor:
         kernels, meta = get_device().kernels, attn_metadata
-        cache = KVCache(**self.state)
-        kernels.write_kv(key, value, cache, meta.slots)
+        cache = self.store(key, value, meta)
+        if not self.causal:
+            plan = partial(kernels.plan_block, meta.span, self.window)
+            attend = meta.shared(f"block, window {self.window}", plan)
+            return output.copy_(attend(query, key, value, cache, self.scale))
         if meta.keyless is None:
             return meta.paged.into(output, query, cache, self.scale, self.window)
         result = meta.shard.attend(meta.paged, meta.keyless, query, None, cache, self.scale)

@@ -23,7 +23,7 @@ class Verified(NamedTuple):
     start: Tensor  # [B]: the position of the request's first token in this step
     last: Tensor  # [B]: the offset, from there, of its last token that stands
     hidden: Tensor  # [T, hidden]: the target's final states
-    aux: list[Tensor]  # [T, hidden] each: the inner states that an Eagle3 head reads
+    aux: list[Tensor]  # [T, hidden] each: the inner states that an Eagle3 or block head reads
 
     @property
     def computed(self) -> Tensor:
@@ -57,33 +57,37 @@ class Drafting(NamedTuple):
         hidden: Tensor,
         positions: Tensor,
     ) -> Tensor:
-        """[B]: a draft, found in the drafter's own vocabulary. Ranks exchange only their best."""
-        offsets = getattr(model, "draft_id_to_target_id", None)
+        """A draft for each row of `hidden`, where each slot has one row or several in a run."""
+        logits = processor(lm_head, hidden, skip_gather=True)
+        return self.pick_from_logits(model, lm_head, logits, positions)
 
-        def in_target(ids: Tensor) -> Tensor:
-            return ids if offsets is None else ids + offsets[ids]
+    def pick_from_logits(
+        self, model: VllmModule, lm_head: VllmModule, logits: Tensor, positions: Tensor
+    ) -> Tensor:
+        """From this rank's part of the drafter's own vocabulary. Ranks exchange only their best."""
+        ranked, ids = _best(logits, lm_head, CANDIDATES if self.draw else 1)
+        if (offsets := getattr(model, "draft_id_to_target_id", None)) is not None:
+            ids = ids + offsets[ids]
+        return self.draw(ranked, ids, positions) if self.draw else ids[:, 0]
 
-        if self.draw is None:
-            return in_target(processor.get_top_tokens(lm_head, hidden))
-        ranked, ids = _candidates(processor, lm_head, hidden)
-        return self.draw(ranked, in_target(ids), positions)
 
-
-def _candidates(
-    processor: VllmModule, lm_head: VllmModule, hidden: Tensor
-) -> tuple[Tensor, Tensor]:
-    """vLLM's `get_top_k_tokens` would compile a FlashInfer kernel on CUDA."""
-    logits, shard = processor(lm_head, hidden, skip_gather=True), lm_head.shard_indices
+def _best(logits: Tensor, lm_head: VllmModule, count: int) -> tuple[Tensor, Tensor]:
+    """Falling logits and their ids. vLLM's own would compile a FlashInfer kernel on CUDA."""
+    shard, vocab = lm_head.shard_indices, lm_head.org_vocab_size
     if shard.num_org_vocab_padding:
         logits[:, -shard.num_org_vocab_padding :].fill_(-torch.inf)
-    count = min(CANDIDATES, logits.shape[1], processor.org_vocab_size)
-    ranked, ids = logits.topk(count)
+    count = min(count, logits.shape[1], vocab)
+
+    def top(values: Tensor) -> tuple[Tensor, Tensor]:
+        return values.max(1, keepdim=True) if count == 1 else values.topk(count)
+
+    ranked, ids = top(logits)
     if lm_head.tp_size > 1:  # Float32 holds a token id exactly, so one collective carries both.
         own = torch.stack([ranked.float(), (ids + shard.org_vocab_start_index).float()])
         gathered, ids = all_gather(own, -1)
-        ranked, places = gathered.topk(count)
+        ranked, places = top(gathered)
         ids = ids.gather(1, places).long()
-    return ranked, ids.clamp(max=processor.org_vocab_size - 1)  # NaN logits can pick the padding.
+    return ranked, ids.clamp(max=vocab - 1)  # NaN logits can pick the padding.
 
 
 class Proposer(ABC):
