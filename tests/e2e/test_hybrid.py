@@ -1,0 +1,206 @@
+"""Qwen3.5 and Qwen3-Next: recurrent state through rollback, chunks, preemption and changes of K."""
+
+import asyncio
+import shutil
+from functools import partial
+from itertools import cycle
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm import AsyncEngineArgs, EngineArgs, SamplingParams
+
+from tests.e2e.drafts import assert_drafts_match, forced_acceptance, watch_drafts
+from tests.e2e.engine import (
+    BLOCK,
+    DEVICE,
+    DTYPE,
+    EXACT,
+    assert_greedy,
+    assert_no_gaps,
+    counters,
+    drafted_by,
+    engine,
+    generate,
+    greedy,
+    logits_of,
+    prompts_of,
+    stats_of,
+    worker_of,
+)
+from tests.e2e.margins import gaps_to_best, least_over_routings
+from tests.e2e.oracle import assert_sampled
+from tests.models import heads
+from tests.models.hybrid import hybrid_with_mtp
+from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
+
+slow = pytest.mark.slow
+EAGER = {"enforce_eager": True}
+EP = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+PLAIN = {"additional_config": {"npu_spec": {"fused": False}}}
+
+
+def mtp(k, **more):
+    return {"method": "mtp", "num_speculative_tokens": k, **more}
+
+
+def assert_steps_end_in_the_targets_token(llm, exact=EXACT):
+    """Under forced acceptance, only a step's last token is the target's. It rests on the state."""
+
+    def gaps_of(step):
+        logits = logits_of(llm.checkpoint.module, step.text, step.tokens)
+        return gaps_to_best(logits, step.tokens)[-1:]
+
+    assert llm.steps
+    for step in llm.steps:
+        measure = partial(gaps_of, step)
+        assert_no_gaps(measure() if exact else least_over_routings(measure), exact)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        pytest.param("qwen3_5", {}, id="dense"),
+        pytest.param("qwen3_next", {}, id="next"),
+        pytest.param("qwen3_5_moe", {}, id="moe", marks=slow),
+        pytest.param("qwen3_5", EAGER, id="dense-eager", marks=slow),
+        pytest.param("qwen3_next", EAGER, id="next-eager", marks=slow),
+        pytest.param("qwen3_5_moe", EAGER, id="moe-eager", marks=slow),
+        pytest.param("qwen3_5_text", PLAIN, id="text-plain", marks=slow),
+        pytest.param("qwen3_5_moe", EP, id="moe-ep", marks=slow),
+        pytest.param("qwen3_next", EP, id="next-ep", marks=slow),
+    ],
+)
+def test_the_state_rolls_back_after_every_accepted_count(zoo, family, options):
+    """Prompts of one token, of one slot and of several chunks, on three rows and with padding."""
+    target, module = hybrid_with_mtp(zoo, family)
+    limits = dict(batch_sizes=[3], max_num_seqs=3, max_num_batched_tokens=80)
+    with engine(target, mtp(3, **forced_acceptance(3)), **limits, **options) as llm:
+        histories = watch_drafts(llm, prompts_of(1, 100, 6, 3), greedy(14))
+        assert_steps_end_in_the_targets_token(llm)
+        if options is not EAGER:
+            stats = stats_of(llm)
+            assert stats["replays"] == stats["decode_steps"] > 0 < stats["prefill_replays"]
+    assert_drafts_match(histories, partial(module.drafts, target.module), 3)
+
+
+def test_changes_of_k_and_preemption_keep_the_state(zoo, monkeypatch):
+    choices = cycle([4, 4, 0, 4, 1, 4, 0, 0, 1, 1])
+    monkeypatch.setattr(AdaptiveDrafting, "choose", lambda *args, **kwargs: next(choices))
+    target, _ = hybrid_with_mtp(zoo, "qwen3_5")
+    options = dict(max_model_len=2 * BLOCK - 8, num_gpu_blocks_override=4, batch_sizes=[2])
+    options["additional_config"] = {"npu_spec": {"adaptive": True}}
+    with engine(target, mtp(4, **forced_acceptance(4)), **options) as llm:
+        generate(llm, prompts_of(BLOCK - 9, BLOCK - 7), greedy(22))
+        assert next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions") > 0
+        assert {step.verified for step in llm.steps} == {1, 4}
+        assert_steps_end_in_the_targets_token(llm)
+
+
+def test_default_flags_sample_the_targets_text_and_a_nan_harms_no_later_request(zoo, plugin_log):
+    target, _ = hybrid_with_mtp(zoo, "qwen3_5", tie_word_embeddings=True)
+    prompts = prompts_of(2, 70)
+    params = SamplingParams(temperature=0.9, top_k=20, seed=5, max_tokens=12, ignore_eos=True)
+    with engine(target, batch_sizes=[2], enable_prefix_caching=None, max_num_seqs=2) as llm:
+        assert "Prefix caching is off" in plugin_log.text
+        assert "Recurrent state takes" in plugin_log.text
+        state = worker_of(llm).runner.step.target.state.layers["delta_state"].state
+        with torch.inference_mode():
+            state["states"][:2], state["history"][:2] = torch.nan, torch.nan
+        for prompt, output in zip(prompts, generate(llm, prompts, params), strict=True):
+            assert_sampled(target, prompt, output, params)
+
+
+@slow
+@pytest.mark.parametrize("options", [{}, EP], ids=["one", "ep"])
+def test_a_trained_mtp_module_gives_the_targets_tokens(zoo, options):
+    (target, _), prompts = hybrid_with_mtp(zoo, "qwen3_5_moe", True), prompts_of(1, 6, 90)
+    with engine(target, mtp(3, method="qwen3_5_mtp"), batch_sizes=[4], **options) as llm:
+        assert_greedy(target, prompts, generate(llm, prompts, greedy(40)))
+        assert {step.accepted for step in llm.steps} == {0, 1, 2, 3}
+
+
+@slow
+def test_more_drafts_than_ascends_operator_takes(zoo):
+    target, _ = hybrid_with_mtp(zoo, "qwen3_5")
+    spec = drafted_by(zoo.target(), 9, **forced_acceptance(9))
+    with engine(target, spec, batch_sizes=[2]) as llm:
+        generate(llm, prompts_of(4, 30), greedy(50))
+        assert counters(llm)[1][8] > 0
+        assert_steps_end_in_the_targets_token(llm)
+
+
+@slow
+def test_an_eagle3_head_reads_the_inner_states(zoo):
+    target, _ = hybrid_with_mtp(zoo, "qwen3_5")
+    head = heads.specforge(zoo, target)
+    with engine(target, drafted_by(head, 2, "eagle3", **forced_acceptance(2)), [2]) as llm:
+        histories = watch_drafts(llm, prompts_of(3, 20), greedy(14))
+    assert_drafts_match(histories, partial(head.module.drafts, target.module), 2)
+
+
+@slow
+@pytest.mark.skipif(DEVICE != "npu-sim", reason="it needs a device that refuses a float32 state")
+def test_a_float32_state_falls_back_to_bfloat16_with_a_warning(zoo, plugin_log):
+    (target, _), prompts = hybrid_with_mtp(zoo, "qwen3_5"), prompts_of(3, 70)
+    with engine(target, mtp(2), [2], dtype="bfloat16") as llm:
+        assert "state is kept in bfloat16" in plugin_log.text
+        assert_greedy(target, prompts, generate(llm, prompts), exact=False)
+
+
+@slow
+def test_streaming_input_starts_over(zoo, monkeypatch):
+    """When the first input's reply ends, a step that was launched ahead has moved the state on."""
+    from vllm.engine.protocol import StreamingInput
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    (target, _), (first, second) = hybrid_with_mtp(zoo, "qwen3_5"), prompts_of(9, 2)
+    options = dict(dtype=DTYPE, max_model_len=64, kv_cache_memory_bytes=64 << 20, **EAGER)
+
+    async def inputs():
+        for prompt in (first, second):
+            yield StreamingInput({"prompt_token_ids": prompt})
+
+    async def serve():
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(target.path, **options))
+        try:
+            params = greedy(6, output_kind=type(greedy().output_kind).DELTA)
+            replies = llm.generate(inputs(), params, "session")
+            return [token async for reply in replies for token in reply.outputs[0].token_ids]
+        finally:
+            llm.shutdown()
+
+    tokens = asyncio.run(serve())
+    assert_greedy(target, [first, first + tokens[:5] + second], [tokens[:6], tokens[6:]])
+
+
+@pytest.mark.parametrize(("asked", "served"), [(256, 32), (200, 200)])
+def test_only_the_default_number_of_requests_is_lowered(zoo, monkeypatch, asked, served):
+    """A row takes about 50 KB here, and the states may have a quarter of the card."""
+    monkeypatch.setattr(type(get_device()), "total_memory", lambda *_: 8 << 20)
+    target, _ = hybrid_with_mtp(zoo, "qwen3_5")
+    config = EngineArgs(target.path, max_num_seqs=asked).create_engine_config()
+    assert config.scheduler_config.max_num_seqs == served
+
+
+def test_what_recurrent_state_rules_out_is_refused_by_name(zoo):
+    target, _ = hybrid_with_mtp(zoo, "qwen3_5")
+    for model, options, message in (
+        (zoo.target(), {"speculative_config": drafted_by(target, 2)}, "recurrent state"),
+        (target, {"use_replayssm": True}, "Start without --use-replayssm"),
+        (target, {"kv_offloading_size": 1}, "recurrent state.* --kv-"),
+        (target, {"tensor_parallel_size": 4, "distributed_executor_backend": "mp"}, "2 key heads"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            EngineArgs(model.path, **options).create_engine_config()
+
+
+@slow
+def test_a_checkpoint_without_its_mtp_module_is_refused(zoo):
+    folder = shutil.copytree(hybrid_with_mtp(zoo, "qwen3_5")[0].path, zoo.folder() / "copy")
+    tensors = load_file(folder / "model.safetensors")
+    save_file({k: v for k, v in tensors.items() if "mtp." not in k}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match="no MTP module"), engine(str(folder), mtp(1)):
+        pass

@@ -1,0 +1,104 @@
+"""The gated delta rule, token by token, for both of its operators.
+
+The chunk operator's page asks for g of at least -1, which real models pass by far. That is not
+enforced here; `vllm-npu-spec check` tries it on a card.
+"""
+
+import torch
+
+from tests.npu_sim.errors import require
+from tests.npu_sim.kernels.registry import kernel, require_contiguous
+from tests.npu_sim.state import STATE
+
+MOST_TOKENS = 8
+
+
+def _check(query, key, value, state, beta, g, lens, scale, most_heads, most_size):
+    given = all(x is not None for x in (state, beta, lens, scale))
+    require(given, "needs a state, beta, actual_seq_lengths and scale")
+    dtypes = {x.dtype for x in (query, key, value, state, beta)}
+    require(dtypes in ({torch.bfloat16}, {torch.float32}), "inputs and state must be bfloat16")
+    require(query.dim() == value.dim() == 3 and query.shape == key.shape, "needs [T, N, D] inputs")
+    (tokens, key_heads, key_size), (_, heads, size) = key.shape, value.shape
+    require(len(value) == tokens > 0, "query, key and value must have the same tokens")
+    require(
+        heads <= most_heads and heads % key_heads == 0, f"Nv: up to {most_heads}, Nk divides it"
+    )
+    require(max(key_size, size) <= most_size, f"Dk and Dv must be at most {most_size}")
+    require(state.shape[1:] == (heads, size, key_size), "a state must be [Nv, Dv, Dk]")
+    require(beta.shape == (tokens, heads), "beta must be [T, Nv]")
+    require(g is None or (g.dtype, g.shape) == (torch.float32, beta.shape), "g: float32 [T, Nv]")
+    require((lens.dtype, lens.dim()) == (torch.int32, 1), "actual_seq_lengths must be int32 [B]")
+
+
+def _requests(lens, tokens):
+    lens = lens.tolist()
+    require(min(lens) >= 1 and sum(lens) == tokens, "the lengths must be positive and add up to T")
+    return [part.tolist() for part in torch.arange(tokens).split(lens)]
+
+
+def _stepper(query, key, value, beta, g, scale, output):
+    """A function that takes a state [Nv, Dv, Dk] past one token, and fills in its output."""
+    group = value.shape[1] // key.shape[1]
+    query, key = (x.float().repeat_interleave(group, 1)[..., None] for x in (query, key))
+    value, beta = value.float()[..., None], beta.float()[..., None, None]
+    alpha = torch.ones_like(beta) if g is None else g.exp()[..., None, None]
+
+    def step(state, t):
+        state = state * alpha[t]
+        state = torch.baddbmm(state, beta[t] * (value[t] - state @ key[t]), key[t].mT)
+        output[t] = (state @ query[t])[..., 0] * scale
+        return state
+
+    return step
+
+
+@kernel("npu_recurrent_gated_delta_rule")
+def recurrent_gated_delta_rule(
+    query, key, value, state, beta, scale, actual_seq_lengths, ssm_state_indices,
+    num_accepted_tokens, g,
+):  # fmt: skip
+    """Which places it reads and writes is from the kernel's source, as the page leaves it open.
+
+    Of several writes to one place the last stands here. On a card, any may.
+    """
+    lens, places, accepted = actual_seq_lengths, ssm_state_indices, num_accepted_tokens
+    _check(query, key, value, state, beta, g, lens, scale, most_heads=256, most_size=512)
+    require_contiguous(state=state)
+    require(len(state) >= len(value), "the state must have at least T places")
+    fits = places is not None and (places.dtype, places.shape) == (torch.int32, value.shape[:1])
+    require(fits, "ssm_state_indices must be int32 [T]")
+    fits = accepted is None or (accepted.dtype, accepted.shape) == (torch.int32, lens.shape)
+    require(fits, "num_accepted_tokens must be int32 [B]")
+    require(len(value) <= MOST_TOKENS * len(lens), f"a request has at most {MOST_TOKENS} tokens")
+    output = value.new_zeros(value.shape)
+    if STATE.capture or value.is_meta:
+        return output
+    places, step = places.tolist(), _stepper(query, key, value, beta, g, scale, output)
+    require(min(places) >= 0 and max(places) < len(state), "a state index is out of range")
+    counts = [1] * len(lens) if accepted is None else accepted.tolist()
+    for tokens, count in zip(_requests(lens, len(value)), counts, strict=True):
+        require(len(tokens) <= MOST_TOKENS, f"a request has at most {MOST_TOKENS} tokens")
+        require(1 <= count <= len(tokens), "num_accepted_tokens must be from 1 to the length")
+        current = state[places[tokens[count - 1]]].float()
+        for t in tokens:
+            state[places[t]] = current = step(current, t)
+    return output
+
+
+@kernel("npu_chunk_gated_delta_rule")
+def chunk_gated_delta_rule(query, key, value, beta, initial_state, actual_seq_lengths, scale, g):
+    lens = actual_seq_lengths
+    _check(query, key, value, initial_state, beta, g, lens, scale, most_heads=64, most_size=128)
+    require(len(initial_state) == len(lens), "initial_state must have a state for each request")
+    output, final = value.new_zeros(value.shape), initial_state.clone()
+    if STATE.capture or value.is_meta:
+        return output, final
+    require(not (torch.cat([query, key]).abs() > 1).any(), "query and key must be normalised")
+    step = _stepper(query, key, value, beta, g, scale, output)
+    for request, tokens in enumerate(_requests(lens, len(value))):
+        current = initial_state[request].float()
+        for t in tokens:
+            current = step(current, t)
+        final[request] = current
+    return output, final

@@ -1,0 +1,97 @@
+"""The gated delta rule of hybrid models, against its definition run token by token."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_npu_spec.cli.check.probes.compare import (
+    DEVICE,
+    DTYPE,
+    compare,
+    in_float32,
+    on_device,
+    plain_operators,
+    randn,
+    remark,
+)
+from vllm_npu_spec.devices.delta import DeltaInputs
+from vllm_npu_spec.devices.span import Layout
+
+KEY_HEADS, HEADS, SIZE = 2, 6, 128
+PLACES, SCRATCH = 34, 17
+
+
+def _inputs(tokens: int) -> DeltaInputs:
+    """As in real models, g goes far below -1 in some heads, and beta can round to 1."""
+    query, key = (F.normalize(randn(tokens, KEY_HEADS, SIZE).float(), dim=-1) for _ in "qk")
+    g = -torch.rand(tokens, HEADS) * torch.logspace(-3, 1.7, HEADS)
+    beta = randn(tokens, HEADS, scale=3).sigmoid().clamp(min=0.05)
+    # Where the state is forgotten, a query at right angles to its key would give only rounding.
+    query = F.normalize(query + key, dim=-1)
+    return DeltaInputs(query.to(DTYPE), key.to(DTYPE), randn(tokens, HEADS, SIZE), g, beta)
+
+
+def _by_definition(state: Tensor, inputs: DeltaInputs, last: int) -> tuple[Tensor, Tensor]:
+    """One request's outputs, and its state after the token at `last`."""
+    outputs, kept = [], state
+    for at, (query, key, value, g, beta) in enumerate(zip(*inputs, strict=True)):
+        query, key = (x.repeat_interleave(HEADS // KEY_HEADS, 0) for x in (query, key))
+        state = state * g.exp()[:, None, None]
+        update = beta[:, None] * (value - (state * key[:, None]).sum(-1))
+        state = state + update[..., None] * key[:, None]
+        outputs.append((state * query[:, None]).sum(-1) * SIZE**-0.5)
+        kept = state if at == last else kept
+    return torch.stack(outputs), kept
+
+
+def _check(
+    width: int, accepted: Sequence[int], chunks: Sequence[int], asked: torch.dtype = DTYPE
+) -> float | None:
+    """All places but the scratch one are compared, so a stray write shows."""
+    lens, last = [*[width] * len(accepted), *chunks], [*accepted, *(n - 1 for n in chunks)]
+    places, inputs = torch.randperm(SCRATCH)[: len(lens)] * 2, _inputs(sum(lens))
+    states = randn(PLACES, HEADS, SIZE, SIZE, scale=0.1)
+    states = states.to(DEVICE.kernels.delta_state_dtype(asked, DTYPE))
+
+    layout, outputs, after = Layout.of(lens, DEVICE.upload), [], states.float().clone()
+    for place, first, length, end in zip(places, layout.host_starts, lens, last, strict=False):
+        own = in_float32(inputs.part(first, first + length))
+        output, after[place] = _by_definition(after[place].clone(), own, end)
+        outputs.append(output)
+    places, inputs, states, ends = on_device((places, inputs, states, torch.tensor(last)))
+
+    def results(output: Tensor, states: Tensor) -> list[Tensor]:
+        return [output, states[:SCRATCH].flatten(2), states[SCRATCH + 1 :].flatten(2)]
+
+    def work(_: object) -> list[Tensor]:
+        # As for any layer but the first, the states begin inside their tensor.
+        own = torch.cat([states[:1], states])[1:]
+        rule = DEVICE.kernels.plan_delta(layout, len(accepted), places, SCRATCH)
+        output = rule(own, inputs)
+        rule.commit(ends)
+        return results(output, own)
+
+    return compare(work, results(torch.cat(outputs), after), captured=not chunks)
+
+
+def delta_rollback() -> str:
+    """Many tokens write to the scratch place at once, and a commit's inputs start at an offset."""
+    return remark(_check(4, [3, 0, 1, 2, 0], []), _check(8, [0, 7, 4], []), _check(1, [0, 0], []))
+
+
+def delta_prefill() -> str:
+    return remark(_check(4, [2], [2, 64, 150]))
+
+
+def delta_float32_state() -> str:
+    error = remark(_check(4, [3, 0, 1], [], torch.float32))
+    if DEVICE.kernels.delta_state_dtype(torch.float32, DTYPE) is torch.float32:
+        return error
+    return f"refused, so it is kept in bfloat16; {error}"
+
+
+def plain_delta() -> str:
+    with plain_operators():
+        return remark(_check(4, [3, 0, 1], []), _check(4, [2], [2, 150]))

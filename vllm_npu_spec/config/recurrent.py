@@ -1,0 +1,82 @@
+"""The engine's settings for a model with recurrent state.
+
+Such a state stands for all tokens of one request so far. Unlike pages of keys, it cannot be
+shared, sent with them, or taken up at an earlier token.
+"""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from vllm_npu_spec.log import logger
+
+VLLM_MAX_NUM_SEQS = (256, 1024)  # vLLM's defaults, for smaller and for larger cards
+STATE_SHARE = 0.25  # of a card: the most that the states take under such a default
+
+
+def configure_recurrent(config: VllmConfig, bytes_per_row: int) -> None:
+    cache = config.cache_config
+    for feature, flag, is_set in (
+        ("KV connectors", "--kv-transfer-config", config.kv_transfer_config),
+        ("KV offloading", "--kv-offloading-size", cache.kv_offloading_size),
+        ("ReplaySSM", "--use-replayssm", cache.use_replayssm),
+        (
+            "stochastic rounding",
+            "--enable-mamba-cache-stochastic-rounding",
+            config.mamba_config.enable_stochastic_rounding,
+        ),
+    ):
+        if is_set:
+            raise ValueError(
+                f"vllm-npu-spec does not support {feature} for a model with recurrent state, such "
+                f"as {config.model_config.model}. Start without {flag}."
+            )
+    if cache.enable_prefix_caching:
+        cache.enable_prefix_caching = False
+        logger.info("Prefix caching is off: no recurrent state is kept for a prefix.")
+    cache.mamba_block_size = None  # vLLM accepts one only with prefix caching.
+    _lower_default_requests(config, bytes_per_row)
+    if config.scheduler_config.scheduler_cls is None:
+        config.scheduler_config.scheduler_cls = f"{__name__}.make_scheduler"
+
+
+def _lower_default_requests(config: VllmConfig, bytes_per_row: int) -> None:
+    """Each row's state is allocated at start-up, whether or not a request ever takes the row."""
+    limits = config.scheduler_config
+    if limits.max_num_seqs not in VLLM_MAX_NUM_SEQS or limits.max_num_active_seqs:
+        return
+    try:
+        allowed = STATE_SHARE * current_platform.get_device_total_memory()
+    except RuntimeError:  # The device has no memory of its own, or this host has no card.
+        return
+    asked = limits.max_num_seqs
+    while limits.max_num_seqs > 1 and limits.max_num_seqs * bytes_per_row > allowed:
+        limits.max_num_seqs //= 2
+    if limits.max_num_seqs < asked:
+        logger.info(
+            "--max-num-seqs becomes %d: at vLLM's default of %d, recurrent state could take "
+            "%.1f GiB a card. Any value other than %d and %d is kept as given.",
+            *(limits.max_num_seqs, asked, asked * bytes_per_row / 2**30, *VLLM_MAX_NUM_SEQS),
+        )
+
+
+def make_scheduler(vllm_config: VllmConfig, **options: Any) -> Any:
+    """vLLM's scheduler, but a session of streaming input starts over with each new input.
+
+    vLLM would go on from the session's last token, which accepted drafts or a step that was
+    launched ahead may have taken the state beyond.
+    """
+    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    base: Any = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
+
+    class RestartingScheduler(base):
+        def _update_request_as_session(self, session: Any, update: Any) -> bool:
+            if updated := super()._update_request_as_session(session, update):
+                self._free_request_blocks(session)
+                session.num_computed_tokens = 0
+            return updated
+
+    return RestartingScheduler(vllm_config=vllm_config, **options)
