@@ -1,5 +1,7 @@
 """What the target alone would sample: vLLM's options in a few lines, on transformers' logits."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from transformers import (
@@ -52,9 +54,14 @@ def process(logits, prompt, output, params, leeway=0):
     return scaled[0].masked_fill(scaled[0] < floor, -torch.inf)
 
 
-def processed_logits(checkpoint, prompt, output, params, leeway=0):
+def processed_logits(checkpoint, prompt, output, params, leeway=0, forced=None):
+    """`forced(text)` gives the only token that may follow a text, or None."""
     raw = enumerate(logits_of(checkpoint.module, prompt, output))
-    return torch.stack([process(row, prompt, output[:i], params, leeway) for i, row in raw])
+    rows = torch.stack([process(row, prompt, output[:i], params, leeway) for i, row in raw])
+    for i, row in enumerate(rows if forced else ()):
+        if (token := forced(prompt + output[:i])) is not None:
+            row.fill_(-torch.inf)[token] = 0
+    return rows
 
 
 def merits(logits, seed, positions):
@@ -80,11 +87,12 @@ def assert_drawn(tokens, seed, first_position, most, least):
     assert_no_gaps(gaps.clamp(min=0), EXACT)  # A token that cannot have stayed gives NaN or inf.
 
 
-def assert_sampled(checkpoint, prompt, output, params, seed=None):
+def assert_sampled(checkpoint, prompt, output, params, seed=None, forced=None):
     """Greedy or seeded, each token is the one that the target alone would give."""
-    most = least = processed_logits(checkpoint, prompt, output, params)
+    logits = partial(processed_logits, checkpoint, prompt, output, params, forced=forced)
+    most = least = logits()
     if not params.temperature:
         return assert_best(most, output)
     if not EXACT:
-        most, least = (processed_logits(checkpoint, prompt, output, params, x) for x in (1, -1))
+        most, least = logits(leeway=1), logits(leeway=-1)
     assert_drawn(output, params.seed if seed is None else seed, len(prompt), most, least)

@@ -1,5 +1,6 @@
 """Run `vllm serve` on the loopback address."""
 
+import json
 import re
 import socket
 import subprocess
@@ -39,6 +40,18 @@ class Server:
     def get(self, path):
         with urllib.request.urlopen(self.url + path, timeout=30) as response:
             return response.read().decode()
+
+    def post(self, path, **body):
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request, timeout=REQUEST_SECONDS) as response:
+            return json.load(response)
+
+    def steps(self):
+        """The first engine's steps, for each kind that it has had."""
+        pattern = r'^vllm:npu_spec_steps_total{engine="0",kind="(\w+)".*} (\S+)$'
+        counts = re.findall(pattern, self.get("/metrics"), re.M)
+        return {kind: float(count) for kind, count in counts if float(count)}
 
     def metric(self, name):
         """One value for each set of labels."""

@@ -85,17 +85,8 @@ def test_unsupported_speculation(zoo, changes, message):
         configure(zoo.target(), speculative_config=drafted_by(zoo.target(), 3) | changes)
 
 
-def test_a_drafter_with_a_shorter_limit_of_its_own(zoo):
-    spec = drafted_by(heads.original_eagle(zoo, zoo.target()), 3, "eagle", max_model_len=50)
-    with pytest.raises(ValueError, match="max_model_len below the target's"):
-        configure(zoo.target(), speculative_config=spec)
-
-
 def test_combinations_that_no_backend_serves(zoo, monkeypatch):
     two = dict(tensor_parallel_size=2)
-    spec = drafted_by(zoo.target(), 3, draft_tensor_parallel_size=1)
-    with pytest.raises(ValueError, match=r"draft_tensor_parallel_size.*Set it to 2"):
-        configure(zoo.target(), speculative_config=spec, **two)
     with pytest.raises(ValueError, match=r"sliding window.*Drop --decode-context"):
         windowed = zoo.target("mistral", num_key_value_heads=1)
         configure(windowed, decode_context_parallel_size=2, **two)
@@ -103,7 +94,9 @@ def test_combinations_that_no_backend_serves(zoo, monkeypatch):
     (target, _), mtp = zoo.with_mtp("deepseek"), {"method": "mtp", "num_speculative_tokens": 2}
     with pytest.raises(ValueError, match="between 1 and 7"):
         configure(target, speculative_config=mtp | {"num_speculative_tokens": 8})
-    with pytest.raises(ValueError, match=r"adaptive.*MoE model under data parallelism"):
+    with pytest.raises(
+        ValueError, match=r"adaptive.*data parallelism.*one num_speculative_tokens\."
+    ):
         adaptive = {"npu_spec": {"adaptive": True}}
         configure(target, speculative_config=mtp, data_parallel_size=2, additional_config=adaptive)
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")

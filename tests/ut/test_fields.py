@@ -30,7 +30,6 @@ def test_each_speculative_field_is_supported_or_refused():
     ("name", "value"),
     {
         "prompt_logprob_token_ids": np.array([[1, 2], [3, 4]]),
-        "thinking_token_budget": 0,
         "trace_decode_token_ids": [1],
         "routed_experts_prompt_start": 2,
         "watermarking": True,

@@ -4,7 +4,7 @@ import copy
 import math
 from dataclasses import asdict
 
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -28,6 +28,7 @@ SAMPLER_FIELDS = {
     "prompt_logprobs",
     "prompt_logprob_start",
     "structured_outputs",
+    "thinking_token_budget",
 }
 # Applied by vLLM's scheduler and front end.
 ENGINE_FIELDS = {
@@ -53,14 +54,13 @@ EXTRA_ARGS = {"kv_transfer_params"}  # Without a connector, vLLM ignores it with
 # With the values that ask for nothing.
 REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
     "prompt_logprob_token_ids": (),
-    "thinking_token_budget": (),
     "trace_decode_token_ids": (),
     "routed_experts_prompt_start": (0,),
     "watermarking": (False,),
 }
 
 
-def check_request(params: SamplingParams, model: ModelConfig | None = None) -> None:
+def check_request(params: SamplingParams, config: VllmConfig | None = None) -> None:
     for name, idle in REFUSED_FIELDS.items():
         value = getattr(params, name)
         if value is not None and not any(value == harmless for harmless in idle):
@@ -70,8 +70,27 @@ def check_request(params: SamplingParams, model: ModelConfig | None = None) -> N
             )
     _check_extra_args(params.extra_args or {})
     _check_numbers(params)
-    if params.allowed_token_ids and params.bad_words and model is not None:
-        _check_a_token_remains(params, model)
+    if config is None:
+        return
+    if params.allowed_token_ids and params.bad_words:
+        _check_a_token_remains(params, getattr(config, "model_config", config))
+    if params.thinking_token_budget is not None and _ending_is_foreign(config):
+        raise VLLMValidationError(
+            "thinking_token_budget cannot be kept: the text that ends reasoning has a token "
+            "outside the model's vocabulary. Start with another --reasoning-config.",
+            parameter="thinking_token_budget",
+        )
+
+
+def can_end_thinking(config: VllmConfig) -> bool:
+    """Without reasoning markers, vLLM itself refuses a thinking budget."""
+    reasoning = config.reasoning_config
+    return bool(reasoning and reasoning.enabled) and not _ending_is_foreign(config)
+
+
+def _ending_is_foreign(config: VllmConfig) -> bool:
+    ending = config.reasoning_config and config.reasoning_config.reasoning_end_token_ids
+    return max(ending or [0]) >= config.model_config.get_vocab_size()
 
 
 def _check_extra_args(extra: dict[str, object]) -> None:

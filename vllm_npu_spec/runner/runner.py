@@ -11,10 +11,13 @@ import numpy as np
 from torch import Tensor
 from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.runner.launcher import Launcher
+from vllm_npu_spec.log import logger
+from vllm_npu_spec.runner.kinds import StepKind
+from vllm_npu_spec.runner.launcher import Launch, Launcher
 from vllm_npu_spec.runner.output import StepOutput
 from vllm_npu_spec.runner.planner import Plan, Planner
 from vllm_npu_spec.runner.requests import Requests
@@ -37,6 +40,7 @@ class Runner:
             decode_steps=0, replays=0, prefill_steps=0, prefill_replays=0
         )
         self.launch_seconds = 0.0
+        self._warns_of_size = get_tp_group().is_first_rank
         has_drafter = step.proposer is not None and step.proposer.model is not None
         self._watch = AcceptanceWatch() if has_drafter and step.synthetic is None else None
 
@@ -57,6 +61,8 @@ class Runner:
         seconds = stop_timer() if stop_timer else None
         self.stats["prefill_steps" if plan.chunks else "decode_steps"] += 1
         self.stats["prefill_replays" if plan.chunks else "replays"] += plan.launch.replay
+        if (kind := self._kind(plan.launch)) is StepKind.EAGER_SIZE and self._warns_of_size:
+            self._warn_of_size(batch)
 
         return StepOutput(
             batch=batch,
@@ -66,7 +72,7 @@ class Runner:
             wait=self.device.copy_out([outcome.report, *self._asked_scores(plan, outcome)]),
             wait_for_nans=None if outcome.nans is None else self.device.copy_out([outcome.nans]),
             prompt_logprobs=self.requests.score_prompts(plan.chunks, outcome.verified.hidden),
-            graph_stat=self._graph_stat(plan, schedule.total_num_scheduled_tokens),
+            graph_stat=self._graph_stat(batch, kind, schedule.total_num_scheduled_tokens),
             observe=partial(self._observe, batch, seconds),
         )
 
@@ -95,12 +101,33 @@ class Runner:
         ids, values, ranks = outcome.scores
         return [ids[:, :width], values[:, :width], ranks] if asked else []
 
-    def _graph_stat(self, plan: Plan, scheduled: int) -> CUDAGraphStat | None:
-        if not self.config.observability_config.cudagraph_metrics:
-            return None
-        padded = plan.launch.batch.layout.num_tokens
+    def _kind(self, launch: Launch) -> StepKind:
+        """Among ranks that step together, the cause may be another rank's."""
+        if launch.replay:
+            return StepKind.REPLAYED
+        if not (sizes := self.launcher.graphs.sizes):
+            return StepKind.EAGER_NO_GRAPHS
+        too_many = launch.batch.num_decodes > sizes[-1]
+        return StepKind.EAGER_SIZE if too_many else StepKind.EAGER_PREFILL
+
+    def _warn_of_size(self, batch: Batch) -> None:
+        self._warns_of_size = False
+        limits, largest = self.config.scheduler_config, self.launcher.graphs.sizes[-1]
+        tokens = limits.max_num_seqs * (self.config.num_speculative_tokens + 1)
+        flags = "--max-cudagraph-capture-size"
+        if limits.max_num_batched_tokens < tokens:  # It bounds the graphs too.
+            flags = f"--max-num-batched-tokens and {flags}"
+        logger.warning(
+            "A step of %d requests ran eagerly, as the largest graph holds %d. Raise %s to %d "
+            "(if you list capture sizes, extend the list), or lower --max-num-seqs to %d.",
+            *(batch.num_decodes, largest, flags, tokens, largest),
+        )
+
+    @staticmethod
+    def _graph_stat(batch: Batch, kind: StepKind, scheduled: int) -> CUDAGraphStat:
+        padded = batch.layout.num_tokens
         real = min(scheduled, padded)
-        return CUDAGraphStat(real, padded, padded - real, "FULL" if plan.launch.replay else "NONE")
+        return CUDAGraphStat(real, padded, padded - real, kind.value)
 
     def _observe(
         self,

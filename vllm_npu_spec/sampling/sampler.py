@@ -5,6 +5,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 
 from vllm_npu_spec.config.graphs import most_slots
+from vllm_npu_spec.config.requests import can_end_thinking
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.devices.sampling import scale_and_cut
 from vllm_npu_spec.sampling.bad_words import BadWords
@@ -15,6 +16,7 @@ from vllm_npu_spec.sampling.grammar import Grammar
 from vllm_npu_spec.sampling.logprobs import Logprobs, Scores
 from vllm_npu_spec.sampling.min_tokens import MinTokens
 from vllm_npu_spec.sampling.penalties import Penalties
+from vllm_npu_spec.sampling.thinking import ThinkingBudget
 from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.state.rows import Request
 
@@ -31,11 +33,15 @@ class Sampler:
         )
         self.logprobs = Logprobs(device, num_rows, model)
         self.penalties = Penalties(device, num_rows, vocab)
-        self._processors = (
+        self.thinking: ThinkingBudget | None = None
+        if can_end_thinking(config):
+            self.thinking = ThinkingBudget(device, num_rows, config.reasoning_config)
+        self._processors: tuple[Bias | BadWords | MinTokens | Penalties | ThinkingBudget, ...] = (
             Bias(device, num_rows, vocab),
             BadWords(device, num_rows, vocab),
             MinTokens(device, num_rows, vocab),  # after the other bans, as it yields to them
             self.penalties,
+            *([self.thinking] if self.thinking else []),  # last, as it overrules them all
         )
 
     def admit(self, request: Request) -> Variant:
@@ -60,6 +66,15 @@ class Sampler:
         scores = [each for _, each in results if each]
         joined = Scores(*map(torch.cat, zip(*scores, strict=True))) if scores else None
         return torch.cat([tokens for tokens, _ in results]), joined
+
+    def commit(self, rows: Tensor, tokens: Tensor, kept: Tensor, following: Draws) -> None:
+        """After acceptance, in a step with processors.
+
+        `kept` [N] marks the draws that became output. `following` is each slot's next draw.
+        """
+        self.penalties.count(rows, tokens, kept)
+        if self.thinking:
+            self.thinking.commit(following)
 
     def _sample(
         self, logits: Tensor, draws: Draws, variant: Variant

@@ -8,6 +8,7 @@ from vllm_npu_spec.config.settings import Settings
 from vllm_npu_spec.config.speculation import in_lockstep
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.models.checks import check_shape
+from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
 from vllm_npu_spec.spec_decode.methods import PROPOSERS
 
 SUPPORTED_FIELDS = {
@@ -66,7 +67,7 @@ REFUSED_FIELDS = {
 
 
 def check_speculation(config: VllmConfig, device: Device) -> None:
-    spec, parallel = config.speculative_config, config.parallel_config
+    spec = config.speculative_config
     if spec is None:
         return
     if spec.method not in PROPOSERS:
@@ -88,21 +89,10 @@ def check_speculation(config: VllmConfig, device: Device) -> None:
             raise _refusal(field.name, "Remove it")
     if spec.rejection_sample_method not in ("standard", "synthetic"):
         raise _refusal(f"rejection_sample_method={spec.rejection_sample_method!r}", "Remove it")
-    if (
-        spec.max_model_len or config.model_config.max_model_len
-    ) < config.model_config.max_model_len:
-        raise _refusal("a max_model_len below the target's", "Remove it, or lower --max-model-len")
-    if proposer.has_model:
-        for name, size in (
-            ("draft_tensor_parallel_size", parallel.tensor_parallel_size),
-            ("draft_decode_context_parallel_size", parallel.decode_context_parallel_size),
-        ):
-            if getattr(spec, name) not in (None, size):
-                raise _refusal(f"a {name} other than the target's", f"Set it to {size}")
     if Settings.of(config).adaptive and in_lockstep(config):
         raise ValueError(
             "npu_spec.adaptive does not work for an MoE model under data parallelism, whose ranks "
-            "must draft alike. Turn it off, or use num_speculative_tokens_per_batch_size."
+            "must draft alike. Turn it off, and choose one num_speculative_tokens."
         )
 
 
@@ -112,7 +102,7 @@ def check_drafter(config: VllmConfig, device: Device) -> None:
         proposer = PROPOSERS[spec.method]
         proposer.check(config)
         if proposer.has_model:
-            check_shape(spec.draft_model_config, config, device)
+            check_shape(spec.draft_model_config, on_drafter_ranks(config), device)
 
 
 def _refusal(what: str, fix: str) -> ValueError:

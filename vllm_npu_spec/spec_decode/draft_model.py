@@ -9,6 +9,7 @@ from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.models.checks import check_architecture
+from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
@@ -25,7 +26,7 @@ class DraftModelProposer(Proposer):
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         draft = config.speculative_config.draft_model_config
         self.model = get_model(
-            vllm_config=replace(config, model_config=draft, quant_config=None),
+            vllm_config=replace(on_drafter_ranks(config), model_config=draft, quant_config=None),
             prefix="draft_model",
             load_config=get_draft_load_config(config),
         )

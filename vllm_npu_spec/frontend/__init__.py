@@ -1,0 +1,1 @@
+"""What the plugin adds to `vllm serve`'s own process: metrics, and how it starts and stops."""
