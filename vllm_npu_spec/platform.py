@@ -8,11 +8,13 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.selection import VARIABLE, check_requested, check_torch_npu
+from vllm_npu_spec.frontend.startup import explain_failures, note_failures
 from vllm_npu_spec.registration import register_with_vllm
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
 
+note_failures()
 check_torch_npu()
 _device = get_device()
 
@@ -28,7 +30,7 @@ class NpuSpecPlatform(Platform):
     ray_noset_device_env_vars = [f"RAY_EXPERIMENTAL_NOSET_{device_control_env_var}"]  # noqa: RUF012
     simple_compile_backend = "eager"
     # Of the engine that was configured last: vLLM does not say which one a request is for.
-    _model: "ModelConfig | None" = None
+    _config: "VllmConfig | None" = None
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -39,7 +41,9 @@ class NpuSpecPlatform(Platform):
         if parser is not None:  # The command line is being built; `--help` needs none of the rest.
             if (middleware := parser.get_default("middleware")) is not None:
                 guard = "vllm_npu_spec.config.calls.RefuseRoutes"
-                parser.set_defaults(middleware=[*middleware, guard])
+                ending = "vllm_npu_spec.frontend.shutdown.EndOpenRequests"
+                explain_failures()
+                parser.set_defaults(middleware=[*middleware, ending, guard])
             return
         from vllm_npu_spec.config.features import check_vllm_version
 
@@ -54,10 +58,12 @@ class NpuSpecPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_npu_spec.config.graphs import configure_graphs
         from vllm_npu_spec.models.registry import family_of
+        from vllm_npu_spec.spec_decode.fitting import fit_drafter
         from vllm_npu_spec.spec_decode.overlap import configure_overlap
 
         if vllm_config.model_config is None:
             return
+        fit_drafter(vllm_config)  # first, as it may restore max_model_len
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = _device.block_size
         family_of(vllm_config.model_config).configure(vllm_config)
@@ -82,7 +88,7 @@ class NpuSpecPlatform(Platform):
         check_target(vllm_config, _device)
         check_drafter(vllm_config, _device)
         configure_quantization(vllm_config)
-        cls._model = vllm_config.model_config
+        cls._config = vllm_config
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
@@ -104,7 +110,7 @@ class NpuSpecPlatform(Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from vllm_npu_spec.config.requests import check_request
 
-        check_request(params, cls._model)
+        check_request(params, cls._config)
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:

@@ -105,7 +105,7 @@ def test_a_launch_line_for_vllm_ascend(zoo, plugin_log):
         runner.launch = lambda *args: seen.append(launch(*args)) or seen[-1]
         prompts = prompts_of(4, 5)
         assert_greedy(target, prompts, generate(llm, prompts, greedy(5)))
-    assert [output.graph_stat.runtime_mode for output in seen[:2]] == ["NONE", "FULL"]
+    assert [output.graph_stat.runtime_mode for output in seen[:2]] == ["NONE (prefill)", "FULL"]
     assert seen[1].graph_stat.num_padded_tokens == 6
     for line in (
         "PIECEWISE becomes FULL_DECODE_ONLY",

@@ -14,6 +14,7 @@ from vllm_npu_spec.layers.packing import pack_weights
 from vllm_npu_spec.runner.step import Step
 from vllm_npu_spec.sampling.sampler import Sampler
 from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance
+from vllm_npu_spec.spec_decode.fitting import cover_context, drafter_ranks
 from vllm_npu_spec.spec_decode.methods import PROPOSERS
 from vllm_npu_spec.state.rows import Rows
 
@@ -33,7 +34,8 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
     try:
         target = get_model(vllm_config=config)
         loading = spec and spec.model
-        proposer = PROPOSERS[spec.method](config, target, rows) if spec else None
+        with drafter_ranks(config):
+            proposer = PROPOSERS[spec.method](config, target, rows) if spec else None
     except SafetensorError as error:
         raise ValueError(
             f"A weight file of {loading} is truncated or damaged ({error}). Download it again."
@@ -45,7 +47,10 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
             f"{loading} lacks weights ({error}). Download it again. If only the last layer is "
             "missing, the checkpoint has no MTP module: use another speculative method."
         ) from error
-    models = [target, proposer.model] if proposer and proposer.model else [target]
+    models = [target]
+    if proposer and proposer.model:
+        cover_context(proposer.model, config.model_config.max_model_len)
+        models.append(proposer.model)
     pack_weights(device.kernels, models, config.model_config)
 
     synthetic = spec and spec.rejection_sample_method == "synthetic"

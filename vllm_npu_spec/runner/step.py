@@ -73,7 +73,8 @@ class Step:
         new_token = tokens[batch.sampled.starts[:-1] + last_draw]
         emitting = self.rows.advance(batch.field("owner"), verified.computed, new_token)
         if Variant.PROCESSORS in variant:
-            self.sampler.penalties.count(emitting[owner], tokens, offset <= last_draw[owner])
+            following = Draws(emitting, verified.computed + 1, last_draw, batch.k, self.rows.tokens)
+            self.sampler.commit(emitting[owner], tokens, offset <= last_draw[owner], following)
         return Outcome(torch.cat([tokens, limit, accepted]), scores, nans, verified, emitting)
 
     def draft(
