@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_npu_spec.devices import int8, lookup, reference, sampling
+from vllm_npu_spec.devices.block import BlockAttention, SplitBlock, UnmaskedBlock
 from vllm_npu_spec.devices.int8 import Int8Weight, Quantized, StaticInput
 from vllm_npu_spec.devices.sampling import Settings
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
@@ -119,6 +120,9 @@ class Kernels:
 
     def plan_attention(self, span: Span) -> PagedAttention:
         return PagedAttention(span)
+
+    def plan_block(self, span: Span, window: int | None) -> BlockAttention:
+        return UnmaskedBlock(self, span) if window is None else SplitBlock(self, span, window)
 
     def plan_latents(self, positions: Tensor, slots: Tensor, table: Tensor) -> Latents:
         return Latents(self, positions, slots, table)

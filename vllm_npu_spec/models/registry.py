@@ -9,13 +9,14 @@ from collections import defaultdict
 from vllm import ModelRegistry
 from vllm.config import ModelConfig
 
-from vllm_npu_spec.models import deepseek, dense, eagle_heads
+from vllm_npu_spec.models import block_heads, deepseek, dense, eagle_heads
 from vllm_npu_spec.models.family import Family
 
 FAMILIES = (
     dense.FAMILY,
     deepseek.FAMILY,
     eagle_heads.FAMILY,
+    block_heads.FAMILY,
 )
 
 TARGETS = [architecture for family in FAMILIES for architecture in family.targets]

@@ -79,6 +79,13 @@ PROBES = (
     Probe("attention", "mla", "MLA decode", NO_MLA, PAGED),
     Probe("attention", "slack_rows", "slack rows see exact lengths", NO_DRAFTS, PAGED),
     Probe("attention", "slack_window", "slack rows with a window", NO_DRAFTS, PAGED),
+    Probe(
+        "block",
+        "block_attention",
+        "a block of drafts sees itself and exactly its context",
+        "Use another speculative method than dflash or dspark.",
+        (*PAGED, "dense_attention", "slack_rows"),
+    ),
     Probe("attention", "slack_mla", "slack rows with MLA", NO_MLA, PAGED),
     Probe(
         "attention",

@@ -14,6 +14,7 @@ from vllm_npu_spec.devices.ascend.attention import (
 )
 from vllm_npu_spec.devices.ascend.experts import Share, fused_route, grouped_experts, grouped_linear
 from vllm_npu_spec.devices.ascend.latents import FusedLatents
+from vllm_npu_spec.devices.block import BlockAttention, SplitBlock
 from vllm_npu_spec.devices.int8 import Int8Weight, StaticInput
 from vllm_npu_spec.devices.kernels import (
     Attended,
@@ -36,6 +37,9 @@ class AscendKernels(Kernels):
 
     def plan_attention(self, span: Span) -> PagedAttention:
         return (FusedAttention if self.fused else AscendAttention)(span, self._mask)
+
+    def plan_block(self, span: Span, window: int | None) -> BlockAttention:
+        return SplitBlock(self, span, window)  # Slack rows rest on the causal mask.
 
     def plan_latents(self, positions: Tensor, slots: Tensor, table: Tensor) -> Latents:
         return (FusedLatents if self.fused else Latents)(self, positions, slots, table)
