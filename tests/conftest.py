@@ -62,6 +62,14 @@ def zoo(tmp_path_factory):
 
 
 @pytest.fixture
+def vllm_log(caplog):
+    logger = logging.getLogger("vllm")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
 def plugin_log(caplog):
     """vLLM's loggers do not reach the root logger, where pytest listens."""
     logger = logging.getLogger("vllm.npu_spec")

@@ -57,6 +57,7 @@ class NpuSpecPlatform(Platform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_npu_spec.config.graphs import configure_graphs
+        from vllm_npu_spec.connectors.configure import configure_connector
         from vllm_npu_spec.models.registry import family_of
         from vllm_npu_spec.spec_decode.fitting import fit_drafter
         from vllm_npu_spec.spec_decode.overlap import configure_overlap
@@ -69,6 +70,7 @@ class NpuSpecPlatform(Platform):
         family_of(vllm_config.model_config).configure(vllm_config)
         configure_overlap(vllm_config, _device)
         configure_graphs(vllm_config, _device)
+        configure_connector(vllm_config, _device)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
@@ -147,10 +149,15 @@ class NpuSpecPlatform(Platform):
         return _device.total_memory(cls.device_id_to_physical_device_id(device_id))
 
     @classmethod
-    def set_device(cls, device: torch.device) -> None:
-        """For vLLM's other threads in a worker."""
-        if device.index is not None:
-            _device.open(device.index)
+    def set_device(cls, device: torch.device | int) -> None:
+        """For vLLM's other threads in a worker, which has only one device."""
+        if (index := _device.torch_device.index) is not None:
+            _device.open(index)
+
+    @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """None, or NIXL would confine a CPU worker to one core of each node."""
+        return []
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:

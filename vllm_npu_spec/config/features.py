@@ -26,7 +26,6 @@ def check_features(config: VllmConfig, device: Device) -> None:
     # What is asked for, the flag that asks for it, and whether it is set.
     features = [
         ("LoRA", "--enable-lora", config.lora_config),
-        ("KV connectors", "--kv-transfer-config", config.kv_transfer_config),
         ("KV offloading", "--kv-offloading-size", cache.kv_offloading_size),
         ("encoder cache connectors", "--ec-transfer-config", config.ec_transfer_config),
         ("weight transfer", "--weight-transfer-config", config.weight_transfer_config),

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -54,6 +54,9 @@ class Device(ABC):
     max_graph_requests: int
     max_graph_tokens = 0
     max_decode_rows: int  # the longest query that attention takes as a decode
+    # The KV connectors that can reach its memory, each with the defaults of its extra config.
+    connectors: ClassVar[dict[str, dict[str, str]]] = {"NixlConnector": {}}
+    transfer_alignment = 1  # bytes, of the address of memory that a connector registers
 
     # Set by `open`.
     torch_device: torch.device

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from multiprocessing import get_context
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -25,6 +25,8 @@ class AscendDevice(Accelerator):
     max_decode_rows = limits.MAX_DECODE_ROWS
     # Each graph takes a stream, and an event for each attention call; both are scarce.
     max_graph_requests = 64
+    connectors: ClassVar = {"MooncakeConnector": {"mooncake_protocol": "ascend"}}
+    transfer_alignment = 2 << 20
 
     def __init__(self) -> None:
         self.binding = binding.BINDING
