@@ -52,6 +52,11 @@ class ModelState:
         beyond = meta.positions >= batch.field("stop")[layout.owner]
         return replace(meta, slots=meta.slots.masked_fill(beyond, -1))
 
+    def clear_row(self, row: int) -> None:
+        for layer in self.layers.values():
+            for name in layer.per_row:
+                layer.state[name][row].zero_()
+
     def commit(self, meta: Metadata, last: Tensor) -> None:
         for layer in self.layers.values():
             layer.commit(meta, last)

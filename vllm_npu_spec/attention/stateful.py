@@ -20,7 +20,10 @@ class Pages(NamedTuple):
 
 
 class PerRow(NamedTuple):
-    """One value for each request: a tensor [rows, *shape], with the padding row last."""
+    """One value for each request: a tensor [rows, *shape], with the padding row last.
+
+    A request finds zeros there, also when it comes back after a preemption.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype

@@ -37,6 +37,8 @@ def configure_graphs(config: VllmConfig, device: Device) -> None:
     else:
         room = ARRIVAL_TOKENS * min(ARRIVALS, most - 1) // width
         slots = max(slots, min(max(requested), most + room, limits.max_num_batched_tokens // width))
+    if config.model_config.is_hybrid:  # With recurrent state, a request takes one slot at most.
+        slots = sizes[-1]
     # vLLM has several ways to give sizes. Leave the one that counts requests; it derives the rest.
     compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
     compilation.decode_cudagraph_capture_request_sizes = sizes

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from vllm_npu_spec.devices import int8, lookup, reference, sampling
 from vllm_npu_spec.devices.block import BlockAttention, SplitBlock, UnmaskedBlock
+from vllm_npu_spec.devices.delta import DeltaRule
 from vllm_npu_spec.devices.int8 import Int8Weight, Quantized, StaticInput
 from vllm_npu_spec.devices.sampling import Settings
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
@@ -126,6 +127,13 @@ class Kernels:
 
     def plan_latents(self, positions: Tensor, slots: Tensor, table: Tensor) -> Latents:
         return Latents(self, positions, slots, table)
+
+    def plan_delta(self, layout: Layout, decodes: int, places: Tensor, scratch: int) -> DeltaRule:
+        return DeltaRule(layout, decodes, places, scratch)
+
+    def delta_state_dtype(self, asked: torch.dtype, model: torch.dtype) -> torch.dtype:
+        """The nearest that `plan_delta` can work on, beside inputs of the `model`'s dtype."""
+        return asked
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         """Reads. Store [T, KV heads, width] at `slots` [T] int32, skipping slots of -1."""

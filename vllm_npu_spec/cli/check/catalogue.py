@@ -116,6 +116,10 @@ PROBES = (
     Probe("fused", "latent_store", "MLA's norm, rope and KV write in one", NO_FUSED),
     Probe("fused", "attention_merge", "the merge of a prefill with its history", NO_FUSED),
     Probe("fused", "swiglu_experts", "W8A8 experts with SwiGLU in their matmul", NO_FUSED),
+    Probe("delta", "delta_rollback", "hybrid models' state after accepted drafts", NO_FUSED),
+    Probe("delta", "delta_prefill", "their state after a prompt, with fast decay", NO_FUSED),
+    Probe("delta", "delta_float32_state", "their state in float32", NO_FUSED, ("delta_rollback",)),
+    Probe("delta", "plain_delta", "all that with npu_spec.fused off", "Serve no hybrid model."),
     Probe("fused", "static_norm", "RMS norm with static int8 output", NO_FUSED),
     Probe("fused", "dynamic_norm", "RMS norm with dynamic int8 output", NO_FUSED),
     Probe(

@@ -12,9 +12,11 @@ from vllm_npu_spec.devices.ascend.attention import (
     dense_attention,
     merge,
 )
+from vllm_npu_spec.devices.ascend.delta import AscendDeltaRule, state_dtype
 from vllm_npu_spec.devices.ascend.experts import Share, fused_route, grouped_experts, grouped_linear
 from vllm_npu_spec.devices.ascend.latents import FusedLatents
 from vllm_npu_spec.devices.block import BlockAttention, SplitBlock
+from vllm_npu_spec.devices.delta import DeltaRule
 from vllm_npu_spec.devices.int8 import Int8Weight, StaticInput
 from vllm_npu_spec.devices.kernels import (
     Attended,
@@ -43,6 +45,12 @@ class AscendKernels(Kernels):
 
     def plan_latents(self, positions: Tensor, slots: Tensor, table: Tensor) -> Latents:
         return (FusedLatents if self.fused else Latents)(self, positions, slots, table)
+
+    def plan_delta(self, layout: Layout, decodes: int, places: Tensor, scratch: int) -> DeltaRule:
+        return (AscendDeltaRule if self.fused else DeltaRule)(layout, decodes, places, scratch)
+
+    def delta_state_dtype(self, asked: torch.dtype, model: torch.dtype) -> torch.dtype:
+        return state_dtype(asked, model, self._mask.device) if self.fused else asked
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         # Slack rows reach past a request's keys, into what a block's last owner left. A masked
