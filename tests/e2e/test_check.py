@@ -17,6 +17,7 @@ ATTENTION = "npu_fused_infer_attention_score_v2"
 # What each device leaves to the reference, apart from the sampler's kernels.
 LEFT_TO_THE_REFERENCE = {
     "cpu": {"route", "int8_linear", "dense_attention"}
+    | {"indexer", "sparse_attention", "kept_selection", "sparse_absorbed"}
     | {"experts", "remote_experts", "masked_experts", "int8_experts"},
     "npu-sim": {"linear"},
 }

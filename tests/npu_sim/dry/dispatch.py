@@ -75,7 +75,7 @@ class DryDevice(TorchDispatchMode):
         self.card = card
         self.launches: list[Launch] | None = None  # while a step is being counted
         self.tape = None  # while a graph is being captured
-        self._meter = Meter()
+        self.meter = Meter()
         self._known: dict[tuple, tuple[Callable, Operation | None]] = {}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -153,7 +153,7 @@ class DryDevice(TorchDispatchMode):
             run = lambda args, kwargs, tensors: self._make(recipe, tensors, op)  # noqa: E731
         if aliases or torch.Tag.inplace_view in op.tags or name.startswith(_NO_LAUNCH):
             return run, None
-        traffic = self._meter.measure(op, args, kwargs, result)
+        traffic = self.meter.measure(op, args, kwargs, result)
         if not traffic.moved:
             return run, None
         if name in _COPIES and not all(t.is_meta or not t.dim() for t in tensors):

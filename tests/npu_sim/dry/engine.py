@@ -50,6 +50,7 @@ def dry_run(options) -> dict:
             ignore_eos=True,
         )
         with first_rank(config), dry_device() as device:
+            device.meter.context = context
             core = EngineCore(config, functools.partial(_Executor, device), False)
             try:
                 _serve(core, params, batch, context)

@@ -38,6 +38,7 @@ class Meter:
 
     def __init__(self):
         self._experts = self._local_experts = 1  # of the latest routing
+        self.context = 0  # stands in for the lengths that only the device has
 
     def measure(self, op, args, kwargs, result) -> Traffic:
         name, named = op._opname, complete(op, args, kwargs)
@@ -64,6 +65,19 @@ class Meter:
         a_token = size(keys) // (len(named["key"]) * named["block_size"])
         kv = a_token * sum(named["actual_seq_kvlen"])
         return Traffic(others + kv, kv=kv)
+
+    def _npu_lightning_indexer(self, named: dict, result) -> Traffic:
+        kv = len(named["block_table"]) * self.context * size(named["key"][0, 0])
+        return Traffic(size(named["query"], named["weights"], result) + kv, kv=kv)
+
+    def _npu_sparse_flash_attention(self, named: dict, result) -> Traffic:
+        """Each query gathers its own keys."""
+        indices, a_token = (
+            named["sparse_indices"],
+            size(named["key"][0, 0], named["key_rope"][0, 0]),
+        )
+        kv = len(indices) * min(indices.shape[-1], self.context) * a_token
+        return Traffic(size(named["query"], named["query_rope"], indices, result) + kv, kv=kv)
 
     def _npu_scatter_pa_kv_cache(self, named: dict, result) -> Traffic:
         return Traffic(2 * size(named["key"], named["value"]) + size(named["slot_mapping"]))

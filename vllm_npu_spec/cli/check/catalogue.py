@@ -24,6 +24,7 @@ class Probe:
 PAGED = ("paged_attention",)
 DENSE = ("rms_norm", "add_rms_norm", "swiglu", "rope", "linear", "write_kv", *PAGED)
 NO_MLA = "MLA models such as DeepSeek cannot run here."
+NO_SPARSE = "DeepSeek-V3.2 and GLM-5 cannot run here."
 NO_MOE = "MoE models cannot run here."
 NO_INT8 = "Use a checkpoint that is not quantized."
 NO_DRAFTS = "Serve without --speculative-config."
@@ -110,6 +111,29 @@ PROBES = (
         needs=("write_kv", *PAGED),
     ),
     Probe("attention", "event_order", "back-to-back replays keep their lengths", NO_GRAPHS, PAGED),
+    Probe("sparse", "indexer", "the indexer selects the best keys, and pads with -1", NO_SPARSE),
+    Probe("sparse", "sparse_attention", "MLA over selected keys", NO_SPARSE, ("indexer",)),
+    Probe(
+        "sparse",
+        "kept_selection",
+        "a selection may be shorter than the keys allow",
+        'Set "index_share_for_mtp_iteration": false in --speculative-config.',
+        ("indexer", "sparse_attention"),
+    ),
+    Probe(
+        "sparse",
+        "sparse_lengths",
+        "sparse attention reads new lengths in each replay",
+        NO_GRAPHS,
+        ("indexer", "sparse_attention"),
+    ),
+    Probe(
+        "sparse",
+        "sparse_absorbed",
+        "sparse attention with its matmuls by head",
+        NO_FUSED,
+        ("indexer", "sparse_attention"),
+    ),
     Probe("fused", "attention_output", "attention fills the layer's output", NO_FUSED, PAGED),
     Probe("fused", "absorbed_mla", "MLA decode with its matmuls by head", NO_FUSED, ("mla",)),
     Probe("fused", "latent_rope", "MLA's interleaved rope", NO_FUSED),
