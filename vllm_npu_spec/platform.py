@@ -43,7 +43,8 @@ class NpuSpecPlatform(Platform):
                 guard = "vllm_npu_spec.config.calls.RefuseRoutes"
                 ending = "vllm_npu_spec.frontend.shutdown.EndOpenRequests"
                 explain_failures()
-                parser.set_defaults(middleware=[*middleware, ending, guard])
+                media = "vllm_npu_spec.config.media.ExplainMedia"
+                parser.set_defaults(middleware=[*middleware, ending, guard, media])
             return
         from vllm_npu_spec.config.features import check_vllm_version
 
@@ -110,8 +111,10 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm_npu_spec.config.media import check_prompt
         from vllm_npu_spec.config.requests import check_request
 
+        check_prompt(processed_inputs, cls._config and cls._config.model_config)
         check_request(params, cls._config)
 
     @classmethod

@@ -78,6 +78,10 @@ class Device(ABC):
         """Of the card with this physical index, without opening it in this process."""
         raise NotImplementedError(f"The {self.name} device has no memory of its own.")
 
+    def usable_length(self, max_len: int) -> int:
+        """`max_len`, or a little less if only the room for drafts keeps it from being served."""
+        return max_len
+
     def check_model(self, shape: ModelShape) -> None:  # noqa: B027
         """Raise ValueError for a model that the kernels cannot serve."""
 

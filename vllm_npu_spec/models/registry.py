@@ -9,13 +9,23 @@ from collections import defaultdict
 from vllm import ModelRegistry
 from vllm.config import ModelConfig
 
-from vllm_npu_spec.models import block_heads, deepseek, dense, eagle_heads, qwen_hybrid
+from vllm_npu_spec.models import (
+    block_heads,
+    deepseek,
+    dense,
+    eagle_heads,
+    kimi,
+    minimax,
+    qwen_hybrid,
+)
 from vllm_npu_spec.models.family import Family
 
 FAMILIES = (
     dense.FAMILY,
     deepseek.FAMILY,
     qwen_hybrid.FAMILY,
+    kimi.FAMILY,
+    minimax.FAMILY,
     eagle_heads.FAMILY,
     block_heads.FAMILY,
 )

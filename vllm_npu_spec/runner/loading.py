@@ -11,6 +11,7 @@ from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.attention.stateful import stateful_layers
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.layers.packing import pack_weights
+from vllm_npu_spec.models.standard import check_layers
 from vllm_npu_spec.runner.step import Step
 from vllm_npu_spec.sampling.sampler import Sampler
 from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance
@@ -33,6 +34,7 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
     loading = config.model_config.model
     try:
         target = get_model(vllm_config=config)
+        check_layers(target, config.model_config, config)
         loading = spec and spec.model
         with drafter_ranks(config):
             proposer = PROPOSERS[spec.method](config, target, rows) if spec else None

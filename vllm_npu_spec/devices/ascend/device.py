@@ -50,6 +50,9 @@ class AscendDevice(Accelerator):
         with get_context("fork").Pool(1) as child:
             return child.apply_async(_card_memory).get(timeout=60)
 
+    def usable_length(self, max_len: int) -> int:
+        return min(max_len, limits.MAX_LEN) if max_len <= limits.MAX_CONTEXT else max_len
+
     def check_model(self, shape: ModelShape) -> None:
         limits.check_model(shape)
 

@@ -7,6 +7,7 @@ from vllm_npu_spec.devices.interface import ModelShape
 BLOCK_SIZE = 128  # the one value that every page of the vendor's docs allows
 MAX_DECODE_ROWS = 16
 MAX_CONTEXT = 262_144
+MAX_LEN = MAX_CONTEXT - 3 * MAX_DECODE_ROWS  # which leaves room for drafts and slack
 MLA_SIZES = (512, 64, 128, 128)  # latent, rotary, query without rotary, value
 MAX_FUSED_GATE_UP = 10_240  # an expert's outputs, for the matmul that includes SwiGLU
 # Query rows times heads, for one KV head. MLA does 1.9 operations a byte for each, so beyond this
@@ -83,9 +84,9 @@ def _faults(shape: ModelShape) -> list[tuple[str, str]]:
             other,
         ),
         (
-            shape.max_len <= MAX_CONTEXT - 3 * MAX_DECODE_ROWS,
+            shape.max_len <= MAX_LEN,
             f"{shape.max_len} tokens and their drafts exceed {MAX_CONTEXT} keys",
-            f"Set --max-model-len to at most {MAX_CONTEXT - 3 * MAX_DECODE_ROWS}",
+            f"Set --max-model-len to at most {MAX_LEN}",
         ),
         (
             not shape.experts or (shape.experts <= 2048 and 2 <= shape.local_experts <= 1024),
