@@ -117,7 +117,6 @@ class Worker(WorkerBase):
         alignment = device.transfer_alignment if transfers else 1
         self.cache.allocate(kv_cache_config.num_blocks, spare, alignment)
         if transfers:
-            self.cache_config.kv_cache_layout = kv_cache_config.kv_cache_layout
             proposer = self.runner.step.proposer
             drafter_caches = proposer is not None and proposer.model is not None
             self._connector = connect(self.vllm_config, self.cache, kv_cache_config, drafter_caches)
