@@ -106,6 +106,8 @@ def test_mla_prefills_share_their_attention_calls(zoo, monkeypatch):
         ("deepseek", 32, 3, True, True),
         ("llama", 16, 3, False, True),
         ("llama", 32, 3, False, False),
+        ("llama", 4, 15, False, True),
+        ("llama", 16, 15, False, False),
         ("llama", 64, 3, False, True),  # It would not split a long text either way.
     ],
 )

@@ -8,7 +8,6 @@ import torch
 from tests.e2e.drafts import assert_best_drafts, submit, watch_drafts
 from tests.e2e.engine import (
     BLOCK,
-    DEVICE,
     EXACT,
     assert_all_accepted,
     assert_greedy,
@@ -117,13 +116,10 @@ def test_the_traffic_counter_sees_a_blocking_read(zoo, monkeypatch):
     assert traffic.steps[1].reads and not traffic.steps[1].launched_ahead
 
 
-def test_a_large_k_gives_up_overlap_only_on_ascend(zoo, plugin_log):
+def test_a_large_k_keeps_overlap(zoo):
     target, prompts = zoo.target(), prompts_of(3)
     with engine(target, drafted_by(target, 14), batch_sizes=[1]) as llm:
-        overlaps = llm.llm_engine.vllm_config.scheduler_config.async_scheduling
-        assert (
-            overlaps == ("npu" not in DEVICE) == ("Async scheduling is off" not in plugin_log.text)
-        )
+        assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
         assert_greedy(target, prompts, generate(llm, prompts, greedy(35)))
         assert stats_of(llm)["replays"] == stats_of(llm)["decode_steps"]
         assert_all_accepted(llm)

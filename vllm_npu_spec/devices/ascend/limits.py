@@ -37,7 +37,7 @@ def latent_heads(heads: int) -> int:
 def overlap_obstacle(shape: ModelShape, rows: int, slack: int) -> str | None:
     if shape.context_shards > 1:
         return "context parallelism needs exact lengths"
-    if rows + slack > MAX_DECODE_ROWS:
+    if shape.latent_size and rows + slack > MAX_DECODE_ROWS:  # GQA takes any number
         return f"so many drafts would need {rows + slack} of {MAX_DECODE_ROWS} query rows"
     return None
 
@@ -55,6 +55,8 @@ def costly_slack(shape: ModelShape, rows: int, slack: int) -> str | None:
             f"its slack rows would keep attention, at {group} heads for each KV head, from "
             "splitting long texts over the cores"
         )
+    elif rows + slack > MAX_DECODE_ROWS and group * rows > FREE_ROWS:
+        return f"its slack rows would double attention's work, at {group} heads for each KV head"
     return None
 
 
