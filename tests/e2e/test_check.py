@@ -18,7 +18,14 @@ ATTENTION = "npu_fused_infer_attention_score_v2"
 LEFT_TO_THE_REFERENCE = {
     "cpu": {"route", "int8_linear", "dense_attention"}
     | {"indexer", "sparse_attention", "kept_selection", "sparse_absorbed"}
-    | {"experts", "remote_experts", "masked_experts", "int8_experts"},
+    | {
+        "experts",
+        "remote_experts",
+        "masked_experts",
+        "int8_experts",
+        "int4_linear",
+        "int4_experts",
+    },
     "npu-sim": {"linear"},
 }
 

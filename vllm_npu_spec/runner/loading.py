@@ -12,6 +12,7 @@ from vllm_npu_spec.attention.stateful import stateful_layers
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.layers.packing import pack_weights
 from vllm_npu_spec.models.standard import check_layers
+from vllm_npu_spec.quantization.rotation import fold_rotation
 from vllm_npu_spec.runner.step import Step
 from vllm_npu_spec.sampling.sampler import Sampler
 from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance
@@ -53,6 +54,8 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
     if proposer and proposer.model:
         cover_context(proposer.model, config.model_config.max_model_len)
         models.append(proposer.model)
+    for head in models[1:]:
+        fold_rotation(config, target, head)
     pack_weights(device.kernels, models, config.model_config)
 
     synthetic = spec and spec.rejection_sample_method == "synthetic"

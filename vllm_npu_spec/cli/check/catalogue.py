@@ -27,6 +27,7 @@ NO_MLA = "MLA models such as DeepSeek cannot run here."
 NO_SPARSE = "DeepSeek-V3.2 and GLM-5 cannot run here."
 NO_MOE = "MoE models cannot run here."
 NO_INT8 = "Use a checkpoint that is not quantized."
+NO_INT4 = "Use a checkpoint in W8A8 or in floats."
 NO_DRAFTS = "Serve without --speculative-config."
 NO_DCP = "Serve without --decode-context-parallel-size."
 NO_FUSED = (
@@ -68,6 +69,8 @@ PROBES = (
     ),
     Probe("int8", "int8_linear", "W8A8 linear layer, dynamic and static", NO_INT8),
     Probe("int8", "int8_experts", "W8A8 experts", NO_INT8, ("experts", "int8_linear")),
+    Probe("int8", "int4_linear", "W4A8 linear layer", NO_INT4, ("int8_linear",)),
+    Probe("int8", "int4_experts", "W4A8 experts", NO_INT4, ("int8_experts", "int4_linear")),
     Probe("kernels", "top_k_top_p", "top-k and top-p"),
     Probe("kernels", "noise", "the sampler's int64 hash is exact", "Use temperature 0."),
     Probe("kernels", "draw", "tokens are drawn by that hash", "Use temperature 0."),
@@ -144,6 +147,7 @@ PROBES = (
     Probe("delta", "delta_prefill", "their state after a prompt, with fast decay", NO_FUSED),
     Probe("delta", "delta_float32_state", "their state in float32", NO_FUSED, ("delta_rollback",)),
     Probe("delta", "plain_delta", "all that with npu_spec.fused off", "Serve no hybrid model."),
+    Probe("fused", "swiglu_int4_experts", "W4A8 experts with SwiGLU in their matmul", NO_FUSED),
     Probe("fused", "static_norm", "RMS norm with static int8 output", NO_FUSED),
     Probe("fused", "dynamic_norm", "RMS norm with dynamic int8 output", NO_FUSED),
     Probe(

@@ -126,6 +126,11 @@ def swiglu_experts() -> str:
     return int8.check_experts()
 
 
+def swiglu_int4_experts() -> str:
+    _require_fused()
+    return int8.check_int4_experts()
+
+
 def _norm(*static: Tensor) -> str:
     """With the linear layer that reads it, since a value may round either way."""
     _require_fused()
