@@ -47,6 +47,7 @@ class Requests(dict[str, Request]):
         request = self[new.req_id] = rows.admit(
             new.sampling_params, new.prefill_token_ids, new.prompt_len, new.num_computed_tokens
         )
+        self.step.target.state.clear_row(request.row)
         self.variants[new.req_id] = self.step.sampler.admit(request)
         if PromptLogprobs.wanted(request):
             self.prompt_logprobs[new.req_id] = PromptLogprobs(rows.device, self.step, request)
