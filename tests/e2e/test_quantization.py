@@ -1,4 +1,4 @@
-"""W8A8 checkpoints give what a reference with the dequantized tensors gives."""
+"""Quantized checkpoints give what a reference with the dequantized tensors gives."""
 
 import json
 from functools import partial
@@ -10,7 +10,8 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.e2e.engine import DTYPE, counters, drafted_by, engine, generate, greedy
+from tests.e2e.drafts import assert_drafts_match, watch_drafts
+from tests.e2e.engine import DTYPE, counters, drafted_by, engine, generate, greedy, prompts_of
 from tests.e2e.w8a8 import assert_drafts_are_best, assert_matches, small_engine
 from tests.models import heads
 from tests.models.quantized import Source, compressed_tensors, edit_json, group, mixed, modelslim
@@ -120,6 +121,36 @@ def test_asymmetric_modelslim_weights_are_refused(zoo):
     tensors["model.layers.0.mlp.up_proj.weight_offset"] += 3
     save_file(tensors, file)
     assert_refused(target, "asymmetric weights")
+
+
+def four_bits(name):
+    return "W4A8_DYNAMIC"
+
+
+@pytest.mark.slow
+def test_w4a8_in_every_kind_of_layer_with_every_accepted_count(zoo):
+    target = modelslim(Source(zoo, *zoo.with_mtp("deepseek", True)), four_bits)
+    with small_engine(target, {"method": "mtp", "num_speculative_tokens": 2}) as llm:
+        assert_matches(llm, target)
+        histories = watch_drafts(llm, prompts_of(2, 5, 9, 12), greedy(20))
+        assert_drafts_match(histories, partial(target.mtp.drafts, target.module), 2, exact=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["dense", "experts", "expert-parallel"])
+def test_w4a8_on_two_ranks(zoo, case):
+    whole_experts = case == "expert-parallel"
+
+    def ranks(name):
+        return 1 if whole_experts and ".experts." in name else 2
+
+    if case == "dense":  # On Ascend its MLP, of 96 columns a rank, is widened to 8 bits.
+        original = zoo.target("llama", attention_bias=True, num_key_value_heads=1)
+    else:
+        original = zoo.target("qwen3_moe", moe_intermediate_size=128)
+    target = modelslim(Source(zoo, original), four_bits, ranks=ranks)
+    with small_engine(target, tensor_parallel_size=2, enable_expert_parallel=whole_experts) as llm:
+        assert_matches(llm, target)
 
 
 @pytest.mark.slow

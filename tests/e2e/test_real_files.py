@@ -6,6 +6,7 @@ from functools import partial
 import huggingface_hub
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.e2e.drafts import watch_drafts
 from tests.e2e.engine import EXACT, drafted_by, greedy, run, stats_of
@@ -15,6 +16,7 @@ from tests.models.zoo import Checkpoint
 from tests.real_files import reference
 from tests.real_files.heads import NEW_TOKENS, TARGET, TARGET_REPOSITORY, K
 from tests.real_files.sources import FILES, recorded
+from vllm_npu_spec.devices.int8 import unpack
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 # The plugin serves W8A8_MIX dynamically, and a part in float if it is fused with a float one.
@@ -41,16 +43,18 @@ def logprob_errors(llm, name, key):
         "msmodelslim-static",
         "msmodelslim-moe",
         "msmodelslim-mix",
+        "msmodelslim-w4a8",
+        slow("msmodelslim-c8"),
         slow("msmodelslim-rotated"),
         slow("msmodelslim-older"),
     ],
 )
-def test_w8a8(name):
+def test_quantized(name):
     target = reference.load(FILES / name, **HOW_SERVED.get(name, {}))
     with small_engine(target, target.mtp and {"method": "mtp", "num_speculative_tokens": 2}) as llm:
         assert_matches(llm, target)
         # The reference could share a misreading of the files, but the float model cannot.
-        assert logprob_errors(llm, name, "original").median() < 0.25
+        assert logprob_errors(llm, name, "original").median() < (1 if "w4a8" in name else 0.25)
         if "tool" in recorded(name):
             assert logprob_errors(llm, name, "tool").median() < (1e-3 if EXACT else 0.1)
         if target.mtp:
@@ -66,12 +70,16 @@ def test_biases_of_zero_are_not_added():
     assert biased == {"input_layernorm", "post_attention_layernorm"}
 
 
-def test_a_rotated_export_refuses_a_head():
-    spec = drafted_by(Checkpoint(str(FILES / "specforge-llama"), None), K, "eagle3")
-    deep_enough = {"hf_overrides": {"num_hidden_layers": 4}}  # for the layers that the head reads
-    target = str(FILES / "msmodelslim-rotated")
-    with pytest.raises(ValueError, match="is rotated"), small_engine(target, spec, **deep_enough):
-        pass
+def test_four_bits_are_read_in_the_order_that_the_tool_wrote_them():
+    """It also stores 8 times the sum of each output's weights, from before it packed them."""
+    (file,) = (FILES / "msmodelslim-w4a8").glob("*.safetensors")
+    tensors = load_file(file)
+    layers = [name.removesuffix("scale_bias") for name in tensors if name.endswith("scale_bias")]
+    assert len(layers) == 28
+    for layer in layers:
+        weight = unpack(tensors[f"{layer}weight"].view(torch.uint8))
+        sums = 8 * (weight * tensors[f"{layer}weight_scale"]).sum(1)
+        assert torch.allclose(sums, tensors[f"{layer}scale_bias"].sum(1), atol=1e-3)
 
 
 @pytest.fixture
@@ -95,19 +103,23 @@ def assert_recorded_drafts(drafts, passes):
 
 
 @pytest.mark.parametrize(
-    ("name", "method"),
+    ("name", "method", "target"),
     [
-        ("speculators-llama", None),
-        slow("speculators-qwen3", None),
-        slow("speculators-two-layers", None),
-        ("specforge-llama", "eagle3"),
-        ("eagle-llama", "eagle"),
+        ("speculators-llama", None, None),
+        slow("speculators-qwen3", None, None),
+        slow("speculators-two-layers", None, None),
+        ("specforge-llama", "eagle3", TARGET),
+        ("eagle-llama", "eagle", TARGET),
+        # The same target after ModelSlim's QuaRot. The records are from the unrotated one.
+        ("specforge-llama", "eagle3", "msmodelslim-rotation"),
+        slow("speculators-llama", "eagle3", "msmodelslim-rotation"),
+        slow("speculators-qwen3", "eagle3", "msmodelslim-rotation"),
     ],
 )
-def test_head_on_a_sharded_target(name, method, cached_target):
+def test_head(name, method, target, cached_target):
     """A speculators head is the model, as in `vllm serve HEAD`, and names its target itself."""
     head = Checkpoint(str(FILES / name), None)
-    model, spec = (str(FILES / TARGET), drafted_by(head, K, method)) if method else (head, None)
+    model, spec = (str(FILES / target), drafted_by(head, K, method)) if method else (head, None)
     sizes = {"compilation_config": {"cudagraph_capture_sizes": [K + 1]}}
     with small_engine(model, spec, **sizes) as llm:
         assert logprob_errors(llm, TARGET, "original").max() < (1e-3 if EXACT else HALF_MARGIN)

@@ -1,4 +1,4 @@
-"""W8A8 checkpoints in both formats, each with a reference that dequantizes the saved tensors.
+"""Quantized checkpoints in both formats, each with a reference that dequantizes its tensors.
 
 compressed-tensors writes its own format. The ModelSlim writer follows that tool's AscendV1 format.
 """
@@ -133,8 +133,30 @@ class Quantized(Checkpoint):
     mtp: nn.Module | None
 
 
+def integers_of(values, scale):
+    """A stored weight as [out, in] floats. In W4A8, row i holds outputs 2 i (low) and 2 i + 1."""
+    if scale.numel() != 2 * len(values):
+        return values.float()
+    byte, rows = values.int() % 256, torch.empty(len(scale), values.shape[1])
+    rows[0::2], rows[1::2] = byte % 16, byte // 16
+    return torch.where(rows < 8, rows, rows - 16)
+
+
+def int4_tensors(weight):
+    column = weight.abs().amax(1, keepdim=True) / 7.5
+    values = (weight / column).round().clamp(-8, 7)
+    return {
+        "weight": (values[0::2] % 16 + 16 * values[1::2]).to(torch.int8),
+        "weight_scale": column,
+        "weight_offset": column * 0,
+        "scale_bias": 8 * (values * column).sum(1, keepdim=True),
+    }
+
+
 def modelslim_tensors(layer, kind, low, high, bits_in_int64):
     weight = layer.weight.data
+    if kind == "W4A8_DYNAMIC":
+        return int4_tensors(weight)
     scale = weight.abs().amax(1) / 127
     values = (weight / scale[:, None]).round().to(torch.int8)
     if kind == "W8A8_DYNAMIC":
@@ -159,6 +181,11 @@ def mixed(name):
     return "W8A8" if "self_attn" in name else "W8A8_DYNAMIC"
 
 
+def w4a8(name):
+    """And of those for W4A8."""
+    return "W4A8_DYNAMIC" if ".experts." in name else mixed(name)
+
+
 def modelslim(source, kind_of, bits_in_int64=False, old_exporter=False, ranks=one_rank, **extra):
     """`kind_of(name)` gives a linear layer's scheme, and `extra` joins the description."""
     tensors, kinds = source.tensors, {}
@@ -168,7 +195,8 @@ def modelslim(source, kind_of, bits_in_int64=False, old_exporter=False, ranks=on
         saved = modelslim_tensors(layer, kind, *source.ranges[name], bits_in_int64)
         values, step, offset = saved["weight"], saved.get("input_scale"), saved.get("input_offset")
         if step is None:
-            weight, bias = values * saved["weight_scale"], layer.bias
+            scale = saved["weight_scale"]
+            weight, bias = integers_of(values, scale) * scale, layer.bias
         else:
             scale = saved["deq_scale"]
             scale = scale.int().view(torch.float32) if bits_in_int64 else scale

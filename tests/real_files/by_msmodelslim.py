@@ -1,4 +1,4 @@
-"""W8A8 by `msmodelslim quant`, and by the older exporter that its Python interface still has."""
+"""Exports by `msmodelslim quant`, and by the older exporter that its Python interface still has."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ from msmodelslim.pytorch.llm_ptq.anti_outlier import AntiOutlier, AntiOutlierCon
 from msmodelslim.pytorch.llm_ptq.llm_ptq_tools import Calibrator, QuantConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.real_files.heads import TARGET
 from tests.real_files.sources import CALIBRATION, FILES, TEXT, logprobs_of, record, save_source
 
 
@@ -31,6 +32,15 @@ def quant(recipe, model_type):
     command = [Path(sys.executable).with_name("msmodelslim"), "quant", "--device", "cpu"]
     command += ["--model_type", model_type, "--config_path", recipe]
     subprocess.run([*command, "--model_path", "source", "--save_path", "out"], check=True)
+
+
+def rotate_the_heads_target():
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        model = AutoModelForCausalLM.from_pretrained(FILES / TARGET, dtype=torch.float32)
+        save_source("source", "llama")  # for its tokenizer
+        model.save_pretrained("source")
+        quant("rotation.yaml", "Qwen3-32B")  # Llama's layers have the same names.
+        shutil.copytree("out", FILES / "msmodelslim-rotation", copy_function=shutil.copyfile)
 
 
 def older_exporter():
@@ -59,5 +69,10 @@ if __name__ == "__main__":
         quant("mix.yaml", "Qwen3-32B")
     with exporting("msmodelslim-rotated", "qwen3", num_hidden_layers=1):
         quant("rotated.yaml", "Qwen3-32B")
+    with exporting("msmodelslim-w4a8", "qwen3_moe", moe_intermediate_size=64):
+        quant("w4a8.yaml", "Qwen3-30B")
+    with exporting("msmodelslim-c8", "qwen3", num_hidden_layers=1):
+        quant("c8.yaml", "Qwen3-32B")
+    rotate_the_heads_target()
     with exporting("msmodelslim-older", "llama", dtype=torch.float16, num_hidden_layers=1):
         older_exporter()

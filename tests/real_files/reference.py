@@ -7,13 +7,14 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.models.mtp import Mtp
-from tests.models.quantized import Quantized, rounding_linear, split_experts
+from tests.models.quantized import Quantized, integers_of, rounding_linear, split_experts
 
 
 def dequantized(own):
     """An int8 layer's weight, bias, input step and input offset, from its stored tensors."""
     values, step = own["weight"].float(), own.get("input_scale")
     if "deq_scale" not in own:
+        values = integers_of(values, own["weight_scale"])
         return values * own["weight_scale"], own.get("bias"), step, own.get("input_zero_point", 0)
     scale, offset = own["deq_scale"], own["input_offset"]
     if scale.dtype == torch.int64:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.models.quantized import integers_of
 from vllm_npu_spec.devices import get_device, int8
 from vllm_npu_spec.devices.cpu.graph import Recorder
 from vllm_npu_spec.devices.cuda.int8 import product as cublas_product
@@ -11,13 +12,17 @@ from vllm_npu_spec.devices.int8 import Int8Weight
 from vllm_npu_spec.devices.kernels import Kernels
 
 
-def random_weight(*shape):
+def random_weight(*shape, bits=8):
+    if bits == 4:
+        values = torch.randint(256, (*shape[:-2], shape[-2] // 2, shape[-1])).byte()
+        return Int8Weight(values, torch.rand(shape[:-1]) / 30)
     return Int8Weight(torch.randint(-128, 128, shape).char(), torch.rand(shape[:-1]) / 500)
 
 
 def dynamic_linear(x, weight):
     step = x.abs().amax(-1, keepdim=True) / 127
-    return (x / step).round() * step @ (weight.values.double() * weight.scale[:, None]).T
+    values = integers_of(weight.values, weight.scale).double()
+    return (x / step).round() * step @ (values * weight.scale[:, None]).T
 
 
 @pytest.mark.parametrize("product", [int8.widened_product, cublas_product])
@@ -27,18 +32,28 @@ def test_products_are_exact(product, rows, outputs, inputs):
     assert torch.equal(product(x, values).long(), x.long() @ values.long().T)
 
 
+@pytest.mark.parametrize("product", [int8.widened_product, cublas_product])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 2400, 512), (32, 8, 64), (5, 6, 20)])
+def test_products_with_four_bits_are_exact(product, rows, outputs, inputs):
+    x, weight = random_weight(rows, inputs).values, random_weight(outputs, inputs, bits=4)
+    expected = x.long() @ integers_of(weight.values, weight.scale).long().T
+    assert torch.equal(product(x, weight.values).long(), expected)
+
+
 def test_a_row_of_zeros_gives_the_bias():
     linear, bias = Kernels().pack_int8_linear(random_weight(8, 16)), torch.randn(8)
     assert torch.equal(linear(torch.zeros(1, 16), bias)[0], bias)
 
 
 @pytest.mark.parametrize("portable", [True, False])
-def test_experts_of_one_rank_among_several(portable):
+@pytest.mark.parametrize(("bits", "inner"), [(8, 32), (4, 64), (4, 32)])  # Ascend widens the last.
+def test_experts_of_one_rank_among_several(portable, bits, inner):
     torch.manual_seed(0)
-    gate_up, down, first = random_weight(3, 64, 32), random_weight(3, 32, 32), 2
-    x, weights = torch.randn(6, 32).half(), torch.rand(6, 2)
+    gate_up, first = random_weight(3, 2 * inner, 64, bits=bits), 2
+    down = random_weight(3, 64, inner, bits=bits)
+    x, weights = torch.randn(6, 64).half(), torch.rand(6, 2)
     ids = torch.rand(6, 8).topk(2).indices.int()
-    expected = torch.zeros(6, 32, dtype=torch.float64)
+    expected = torch.zeros(6, 64, dtype=torch.float64)
     for token, choice in ((ids >= first) & (ids < first + 3)).nonzero().tolist():
         index = int(ids[token, choice]) - first
         gate, up = dynamic_linear(x[token].double(), gate_up.expert(index)).chunk(2)

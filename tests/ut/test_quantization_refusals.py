@@ -1,12 +1,14 @@
-"""What is not W8A8, or would ruin acceptance, is refused by name while the config is built."""
+"""What cannot run, or would ruin acceptance, is refused by name while the config is built."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 from vllm import EngineArgs
 
 from tests.models import heads
 from tests.models.quantized import Source, compressed_tensors, edit_json, group, modelslim
+from vllm_npu_spec.log import logger
 
 DESCRIPTION = "quant_model_description.json"
 LAYER = "model.layers.0"
@@ -65,10 +67,10 @@ def test_other_methods(zoo, method):
 @pytest.mark.parametrize(
     ("entries", "words"),
     [
-        ({f"{LAYER}.mlp.up_proj.weight": "W4A8_DYNAMIC"}, "scheme W4A8_DYNAMIC"),
+        ({f"{LAYER}.mlp.up_proj.weight": "W4A4_DYNAMIC"}, "scheme W4A4_DYNAMIC"),
+        ({f"{LAYER}.mlp.up_proj.weight_scale_second": "W4A8_DYNAMIC"}, "per-group weight"),
         ({f"{LAYER}.mlp.up_proj.weight": "W8A16"}, "scheme W8A16"),
-        ({"kv_cache_type": "C8"}, "KV-cache quantization"),
-        ({"fa_quant_type": "FAKQuant"}, "attention quantization"),
+        ({f"{LAYER}.block_sparse_moe.gate.weight": "W8A8"}, "block_sparse_moe.gate.weight"),
         ({"group_size": 64}, "per-group weight scales"),
         ({"metadata": {"quarot": {}}}, "rotations at run time"),
         ({"lm_head.weight": "W8A8"}, "an int8 head"),
@@ -103,6 +105,30 @@ def test_compressed_tensors_features(source, changes, words):
         configure(compressed(source, **changes))
 
 
+def test_w4a8_that_is_not_packed(source):
+    with refused("the older exporter's W4A8"):
+        configure(modelslim(source, lambda name: "W4A8_DYNAMIC", old_exporter=True))
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"kv_cache_type": "C8", f"{LAYER}.self_attn.k_proj.kv_cache_scale": "C8"},
+        {
+            "fa_quant_type": "FAKQuant",
+            f"{LAYER}.self_attn.fa_k.scale": "FAQuant",
+            f"{LAYER}.self_attn.quant_type": "INT8",
+        },
+        {"indexer_quant_type": "INT8_DYNAMIC", f"{LAYER}.self_attn.indexer.quant_type": "QK_INT8"},
+    ],
+)
+def test_an_int8_cache_is_not_refused_but_its_cost_is_logged(source, entries):
+    with patch.object(logger, "warning_once") as warning:
+        configure(modelslim(source, dynamic, **entries), dtype="bfloat16")
+    lines = [call.args[0] % call.args[1:] for call in warning.call_args_list]
+    assert any(re.search("C8.*in bfloat16.*2 times the cache memory.*50%", line) for line in lines)
+
+
 def test_flags_that_do_not_fit_the_checkpoint(zoo, source):
     with refused(f"has no {DESCRIPTION}"):
         configure(zoo.target(), quantization="ascend")
@@ -112,15 +138,16 @@ def test_flags_that_do_not_fit_the_checkpoint(zoo, source):
 
 @pytest.mark.parametrize("format", ["ascend", "compressed-tensors"])
 def test_a_rotated_target_needs_a_matching_head(zoo, source, format):
-    if format == "ascend":
+    if format == "ascend":  # Only an Eagle3 head can have the rotation folded in.
         target = modelslim(source, dynamic, optional=QUAROT)
+        method, head = "eagle", heads.original_eagle(zoo, target)
     else:
         target = compressed(source, **transform("weight_input"))
-    head = heads.specforge(zoo, target)
+        method, head = "eagle3", heads.specforge(zoo, target)
     with refused("is rotated"):
-        configure(target, **spec_of("eagle3", head))
+        configure(target, **spec_of(method, head))
     edit_json(head, "config.json", matches_rotated_target=True)
-    for options in ({}, spec_of("eagle3", head), spec_of("draft_model", zoo.target())):
+    for options in ({}, spec_of(method, head), spec_of("draft_model", zoo.target())):
         assert configure(target, **options).quant_config.get_name() == format
 
 

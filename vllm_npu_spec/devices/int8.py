@@ -1,4 +1,4 @@
-"""W8A8 in plain torch: the function that every device computes. All of it can be captured."""
+"""W8A8 and W4A8 in plain torch: the function that every device computes. It can be captured."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Product = Callable[[Tensor, Tensor], Tensor]  # int8 [T, in] and [out, in] -> sums [T, out]
+Product = Callable[[Tensor, Tensor], Tensor]  # int8 [T, in], a weight's values -> sums [T, out]
 CHUNK = 1 << 18  # weights widened at a time: few enough to stay in the cache
 
 
@@ -22,11 +22,15 @@ class StaticInput:
 
 @dataclass(frozen=True)
 class Int8Weight:
-    """The tensors of experts have one more dimension in front."""
+    """A weight for int8 activations. The tensors of experts have one more dimension in front."""
 
-    values: Tensor  # [out, in] int8
+    values: Tensor  # [out, in] int8; or [out / 2, in] uint8, 4 bits each, even outputs in the low
     scale: Tensor  # [out] float32: turns a sum into a float, so it includes a static input's scale
     static: StaticInput | None = None  # None gives each token its own symmetric scale
+
+    @property
+    def packed(self) -> bool:
+        return self.values.dtype == torch.uint8
 
     def expert(self, index: int) -> "Int8Weight":
         return Int8Weight(self.values[index], self.scale[index])
@@ -42,10 +46,18 @@ class Quantized:
     ndim = 2  # vLLM's linear layers ask.
 
 
+def unpack(values: Tensor) -> Tensor:
+    """A weight's values as [..., out, in] int8."""
+    if values.dtype == torch.int8:
+        return values
+    signed = values.view(torch.int8)
+    return torch.stack([signed << 4, signed], -2).flatten(-3, -2) >> 4
+
+
 def widened_product(x: Tensor, values: Tensor) -> Tensor:
     """Float32 is exact while the sums stay below 2 ** 24."""
     columns, chunks = x.float().T, values.split(max(1, CHUNK // values.shape[1]))
-    return torch.cat([chunk.float() @ columns for chunk in chunks]).T.contiguous()
+    return torch.cat([unpack(chunk).float() @ columns for chunk in chunks]).T.contiguous()
 
 
 def to_int8(x: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""W8A8 checkpoints, from ModelSlim and from compressed-tensors."""
+"""W8A8 and W4A8 checkpoints, from ModelSlim and from compressed-tensors."""

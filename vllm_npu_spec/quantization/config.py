@@ -9,21 +9,8 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 
 from vllm_npu_spec.quantization import formats
-from vllm_npu_spec.quantization.methods import Int8Experts, Int8Linear
-
-FUSED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
-}
-
-
-def stored_names(module: str) -> list[str]:
-    """The checkpoint's names for the parts of one of vLLM's modules."""
-    parent, dot, leaf = (
-        module.removeprefix("draft_model.").replace(".mtp_block", "").rpartition(".")
-    )
-    return [parent + dot + part for part in FUSED.get(leaf, (leaf,))]
+from vllm_npu_spec.quantization.methods import Int8Experts, Int8Linear, Scheme
+from vllm_npu_spec.quantization.names import canonical, stored_parts
 
 
 class W8A8Config(QuantizationConfig):
@@ -47,42 +34,38 @@ class W8A8Config(QuantizationConfig):
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
-            extras = None if self.widened(prefix) else self._extras(prefix, stored_names(prefix))
-            return UnquantizedLinearMethod() if extras is None else Int8Linear(extras)
+            parts = stored_parts(prefix, self.contents.tensors)
+            if None in map(self.scheme_of, parts):  # The loader widens any other parts.
+                return UnquantizedLinearMethod()
+            return Int8Linear(self._common_scheme(prefix, parts))
         if isinstance(layer, RoutedExperts):
-            (base,) = stored_names(prefix)
+            base = canonical(prefix)
             parts = [
                 f"{base}.{expert}.{part}_proj"
                 for expert in range(layer.moe_config.num_experts)
                 for part in ("gate", "up", "down")
             ]
-            return None if self._extras(prefix, parts) is None else Int8Experts(layer.moe_config)
+            if any(map(self.scheme_of, parts)):
+                return Int8Experts(layer.moe_config, self._common_scheme(prefix, parts).bits)
         return None
 
-    def widened(self, module: str) -> list[str]:
-        """The dynamic parts of a fused layer that also has float parts, and so runs in float."""
-        kinds = {part: self._vectors(part) for part in stored_names(module)}
-        if set(kinds.values()) != {None, ("weight_scale",)}:
-            return []
-        return [part for part, vectors in kinds.items() if vectors]
-
-    def _extras(self, prefix: str, parts: list[str]) -> tuple[str, ...] | None:
-        """The vectors that come with the parts' int8 weights. None if they are floats."""
-        kinds = {self._vectors(part) for part in parts}
-        if len(kinds) > 1:
-            raise formats.unsupported(self.model, f"different schemes for the parts of {prefix}")
-        return kinds.pop()
-
-    def _vectors(self, part: str) -> tuple[str, ...] | None:
+    def scheme_of(self, part: str) -> Scheme | None:
+        """None for a float weight."""
         tensors = self.contents.tensors
-        if not tensors.get(f"{part}.weight"):
+        if not (bits := tensors.get(f"{part}.weight")):
             return None
         if f"{part}.deq_scale" in tensors:
-            return formats.STATIC_VECTORS
+            return Scheme(bits, formats.STATIC_VECTORS)
         static = [
             name for name in ("input_scale", "input_zero_point") if f"{part}.{name}" in tensors
         ]
-        return "weight_scale", *static
+        return Scheme(bits, ("weight_scale", *static))
+
+    def _common_scheme(self, prefix: str, parts: list[str]) -> Scheme:
+        scheme, *others = set(map(self.scheme_of, parts))
+        if others or scheme is None:
+            raise formats.unsupported(self.model, f"different schemes for the parts of {prefix}")
+        return scheme
 
 
 @register_quantization_config("ascend")

@@ -1,13 +1,12 @@
 """Detect a quantized checkpoint and check it against the drafter, before any weights load."""
 
 from vllm.config import ModelConfig, VllmConfig
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.quantization.formats import find_description, unsupported
 from vllm_npu_spec.quantization.loader import LOAD_FORMAT
-
-ROTATED_KEY = "matches_rotated_target"
+from vllm_npu_spec.quantization.rotation import check_rotation
 
 
 def check_method(method: str) -> None:
@@ -23,6 +22,14 @@ def configure_quantization(config: VllmConfig) -> None:
     if config.quant_config is None:
         config.quant_config = VllmConfig.get_quantization_config(model, load)
     quantized = config.quant_config
+    if quantized and quantized.contents.int8_cache:
+        logger.warning_once(
+            "%s has scales for an int8 KV cache (C8). vllm-npu-spec ignores them and keeps the "
+            "cache in %s. That costs no accuracy, but up to %d times the cache memory for a token, "
+            "so as few as %d%% as many tokens fit.",
+            *(model.model, str(model.dtype).removeprefix("torch.")),
+            *(model.dtype.itemsize, 100 // model.dtype.itemsize),
+        )
     if spec and spec.method == "draft_model":
         _detect(spec.draft_model_config)
         quantized = VllmConfig.get_quantization_config(spec.draft_model_config, load) or quantized
@@ -32,7 +39,7 @@ def configure_quantization(config: VllmConfig) -> None:
         load.load_format = LOAD_FORMAT
     elif quantized and load.load_format not in (LOAD_FORMAT, "dummy"):
         raise ValueError(
-            f"vllm-npu-spec cannot read W8A8 weights with the {load.load_format} loader. "
+            f"vllm-npu-spec cannot read quantized weights with the {load.load_format} loader. "
             "Start without --load-format."
         )
 
@@ -52,15 +59,4 @@ def _check_head(config: VllmConfig) -> None:
                 f"vllm-npu-spec cannot serve the head {head.model} with this target. Use a float "
                 "Eagle head, or the MTP module in the target's own checkpoint."
             )
-    if not target or not target.contents.rotated:
-        return
-    # ModelSlim rotates an MTP module together with its target.
-    if spec.method == "mtp" and target.get_name() == "ascend":
-        return
-    if not (get_hf_file_to_dict("config.json", head.model, head.revision) or {}).get(ROTATED_KEY):
-        raise ValueError(
-            f"{target.model} is rotated (QuaRot or the like), so the {spec.method} head "
-            f"{head.model} would misread its hidden states, and few drafts would be accepted. Use "
-            "an unrotated target, a draft model or n-gram drafting. If the head was trained on or "
-            f'rotated for this checkpoint, add "{ROTATED_KEY}": true to its config.json.'
-        )
+    check_rotation(config)

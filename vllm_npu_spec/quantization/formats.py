@@ -1,4 +1,4 @@
-"""Read what a checkpoint holds, in terms common to both formats, and refuse all but W8A8."""
+"""Read what a checkpoint holds, in terms common to both formats, and refuse what cannot run."""
 
 import json
 import re
@@ -9,21 +9,26 @@ from typing import Any
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from vllm_npu_spec.quantization.names import VISION, canonical
+
 DESCRIPTION = "quant_model_description.json"
+MODELSLIM_BITS = {"FLOAT": 0, "W8A8": 8, "W8A8_DYNAMIC": 8, "W8A8_MIX": 8, "W4A8_DYNAMIC": 4}
 MODELSLIM_FEATURES = {
-    "kv_cache_type": "KV-cache quantization",
-    "kv_quant_type": "KV-cache quantization",
-    "fa_quant_type": "attention quantization",
     "reduce_quant_type": "quantized communication",
     "group_size": "per-group weight scales",
-    "is_rot_used": "a rotation before the MTP module",
 }
+INT8_CACHE_KEYS = ("kv_cache_type", "kv_quant_type", "fa_quant_type", "indexer_quant_type")
+# What serves only an int8 cache. An indexer's two rotations cancel in its scores.
+INT8_CACHE_TENSORS = re.compile(
+    r"\.(kv_cache_(scale|offset)|fa3?_[qkv]\.(scale|offset)|quant_type|indexer\.[qk]_rot)$"
+)
 STATIC_VECTORS = ("deq_scale", "quant_bias", "input_scale", "input_offset")  # ModelSlim's
 # Tensor names, what they stand for, and whether that matters only if the tensor is int8.
 UNSUPPORTED_TENSORS = [
     (r"(head|embed_tokens|eh_proj|mlp\.gate)\.weight$", "an int8 head, embedding or router", True),
     (r"\.experts\.\D", "int8 experts stacked in one tensor", True),
     (r"\.experts\..*\.input_scale$", "experts with static activation scales", False),
+    (r"\.weight_scale_second$", "per-group weight scales", False),
     (r"\.div\.mul_scale$", "smoothing that is not fused into the weights", False),
     (r"(head|kv_b_proj|mlp\.gate|\.experts\..*)\.bias$", "a bias on this layer", False),
 ]
@@ -32,22 +37,28 @@ UNSUPPORTED_TENSORS = [
 def unsupported(model: str, what: str) -> ValueError:
     return ValueError(
         f"{model} uses {what}, which vllm-npu-spec does not support. Use a float checkpoint, or "
-        "one in int8 W8A8 from ModelSlim or compressed-tensors (see docs/quantization.md)."
+        "W8A8 from compressed-tensors, or W8A8 or W4A8 from ModelSlim (see docs/quantization.md)."
     )
 
 
 @dataclass(frozen=True)
 class Contents:
-    tensors: dict[str, bool]  # whether the tensor of each name is an int8 weight
+    tensors: dict[str, int]  # by canonical name: the bits of a quantized weight, or else 0
     rotated: bool  # The hidden states are in another basis than the float model's.
+    rotation_file: str | None = None  # holds that rotation
+    has_gain: bool = False  # The gain that the rotation took from the last norm is stored too.
+    int8_cache: bool = False  # It has scales for one.
 
-    def check(self, model: str) -> "Contents":
-        for pattern, what, only_int8 in UNSUPPORTED_TENSORS:
-            search = re.compile(pattern).search
-            for name, is_int8 in self.tensors.items():
-                if (is_int8 or not only_int8) and search(name):
-                    raise unsupported(model, f"{what} ({name})")
-        return self
+
+def _checked(model: str, stored: dict[str, int]) -> dict[str, int]:
+    """The text model's tensors, by their canonical names."""
+    names = {canonical(name): name for name in stored if not VISION.match(name)}
+    for pattern, what, only_int8 in UNSUPPORTED_TENSORS:
+        search = re.compile(pattern).search
+        for key, name in names.items():
+            if (stored[name] or not only_int8) and search(key):
+                raise unsupported(model, f"{what} ({name})")
+    return {key: stored[name] for key, name in names.items()}
 
 
 def find_description(model: str, revision: str | None) -> dict[str, Any] | None:
@@ -73,20 +84,34 @@ def read_modelslim(model: str, revision: str | None) -> Contents:
     for key, what in MODELSLIM_FEATURES.items():
         if (value := description.get(key)) and value != -1:
             raise unsupported(model, f"{what} ({key} {value})")
-    kinds = {name: kind for name, kind in description.items() if "." in name}
+    kinds = {
+        name: kind
+        for name, kind in description.items()
+        if "." in name and not INT8_CACHE_TENSORS.search(name) and not VISION.match(name)
+    }
     for name, kind in kinds.items():
-        if kind not in ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX"):
+        if kind not in MODELSLIM_BITS:
             raise unsupported(model, f"the scheme {kind} ({name})")
+    if "version" not in description and "W4A8_DYNAMIC" in kinds.values():
+        raise unsupported(model, "the older exporter's W4A8, with one weight in each byte")
     if "quarot" in (description.get("metadata") or {}):
         raise unsupported(model, "QuaRot rotations at run time")
     tensors = {
-        name: kind != "FLOAT" and name.endswith(".weight")
+        name: MODELSLIM_BITS[kind] if name.endswith(".weight") else 0
         for name, kind in kinds.items()
         if ".module." not in name  # The older exporter's second copy of a norm.
         # W8A8_MIX can run either way. Dynamic scales are the more accurate, and never clip.
         and not (kind == "W8A8_MIX" and name.endswith(STATIC_VECTORS))
     }
-    return Contents(tensors, "quarot" in (description.get("optional") or {})).check(model)
+    quarot = (description.get("optional") or {}).get("quarot")
+    has_gain = bool(description.get("is_rot_used"))
+    return Contents(
+        _checked(model, tensors),
+        rotated=quarot is not None or has_gain,
+        rotation_file=((quarot or {}).get("rotation_map") or {}).get("global_rotation"),
+        has_gain=has_gain,
+        int8_cache=any(description.get(key) for key in INT8_CACHE_KEYS),
+    )
 
 
 def read_compressed_tensors(model: str, revision: str | None, config: dict[str, Any]) -> Contents:
@@ -105,7 +130,7 @@ def read_compressed_tensors(model: str, revision: str | None, config: dict[str, 
     # which the exporter never saw as linear layers and so lists in neither.
     headers = get_safetensors_params_metadata(model, revision=revision)
     tensors = {
-        name: header["dtype"] == "I8" and not name.endswith("_zero_point")
+        name: 8 if header["dtype"] == "I8" and not name.endswith("_zero_point") else 0
         for name, header in headers.items()
         if name != "__metadata__"  # A file's own notes share the header with its tensors.
     }
@@ -114,7 +139,7 @@ def read_compressed_tensors(model: str, revision: str | None, config: dict[str, 
             f"{model} has no int8 weights in safetensors files. Download it again, or export it "
             "with save_compressed=True."
         )
-    return Contents(tensors, bool(transforms)).check(model)
+    return Contents(_checked(model, tensors), rotated=bool(transforms))
 
 
 def _fault_of(group: dict[str, Any]) -> str | None:

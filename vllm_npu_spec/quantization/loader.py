@@ -1,4 +1,4 @@
-"""Bridge what a W8A8 checkpoint stores and what vLLM's model classes expect."""
+"""Bridge what a quantized checkpoint stores and what vLLM's model classes expect."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,15 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import LoadConfig, ModelConfig, VllmConfig, replace
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
-from vllm_npu_spec.quantization.config import stored_names
-from vllm_npu_spec.quantization.formats import STATIC_VECTORS, unsupported
-from vllm_npu_spec.quantization.methods import add_parameter
+from vllm_npu_spec.devices.int8 import unpack
+from vllm_npu_spec.quantization.config import W8A8Config
+from vllm_npu_spec.quantization.formats import (
+    INT8_CACHE_TENSORS,
+    STATIC_VECTORS,
+    Contents,
+    unsupported,
+)
+from vllm_npu_spec.quantization.methods import Int8Linear, add_parameter
+from vllm_npu_spec.quantization.names import VISION, canonical, stored_parts
+from vllm_npu_spec.quantization.rotation import GAIN_TENSOR, adapt_mtp
 
 LOAD_FORMAT = "w8a8"
+NORMS = RMSNorm, GemmaRMSNorm
 
 
 def add_norm_bias(norm: nn.Module, inputs: Any, out: Any) -> Any:
@@ -27,9 +36,10 @@ class W8A8Loader(DefaultModelLoader):
 
     def __init__(self, load_config: LoadConfig) -> None:
         super().__init__(replace(load_config, load_format="auto"))
-        self.tensors: dict[str, bool] = {}
+        self.tensors: dict[str, int] = {}
         self.biased: list[Any] = []  # modules that have a bias only in this checkpoint
-        self.widened: set[str] = set()  # int8 parts of layers that run in float
+        self.widened: set[str] = set()  # quantized parts of layers that run in float
+        self.rotated_mtp: Contents | None = None  # its checkpoint, if that is what loads
 
     def create_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
@@ -39,22 +49,36 @@ class W8A8Loader(DefaultModelLoader):
         if quantized and quantized.model == model_config.model:
             self.tensors = quantized.contents.tensors
             # vLLM lets a quantized model lack tensors. Only an MTP module, which shares some, may.
-            self.enable_weights_track = model_config is vllm_config.model_config
+            self.enable_weights_track = is_target = model_config is vllm_config.model_config
+            if quantized.contents.rotated and not is_target:
+                self.rotated_mtp = quantized.contents
             for name, module in model.named_modules():
-                self._match_bias(module, stored_names(name), model_config.dtype)
-                self.widened.update(quantized.widened(name))
+                is_linear = isinstance(module, LinearBase)
+                parts = stored_parts((is_linear and module.prefix) or name, self.tensors)
+                self._match_bias(module, parts, model_config.dtype)
+                if is_linear and not isinstance(module.quant_method, Int8Linear):
+                    self._widen(quantized, name, parts)
         return model
+
+    def _widen(self, config: W8A8Config, name: str, parts: list[str]) -> None:
+        """A layer runs in float if a part of it is stored so, or if vLLM never quantizes it."""
+        for part in parts:
+            if scheme := config.scheme_of(part):
+                if scheme.vectors != ("weight_scale",):
+                    raise unsupported(config.model, f"static scales in the float layer {name}")
+                self.widened.add(part)
 
     def _match_bias(self, module: nn.Module, parts: list[str], dtype: torch.dtype) -> None:
         """Outlier suppression shifts a norm's output, and the next layers' biases shift it back."""
         stored = any(f"{part}.bias" in self.tensors for part in parts)
-        if isinstance(module, RMSNorm) and stored:
+        if isinstance(module, NORMS) and stored:
             add_parameter(module, "bias", torch.zeros_like(module.weight))
             self.biased.append(module)
         elif isinstance(module, LinearBase) and hasattr(module, "quant_bias"):
             module.bias = None  # `quant_bias` includes it.
         elif isinstance(module, LinearBase) and stored and module.bias is None:
-            zeros = module.weight.new_zeros(len(module.weight), dtype=dtype)
+            outputs = len(module.weight) * getattr(module.weight, "packed_factor", 1)
+            zeros = module.weight.new_zeros(outputs, dtype=dtype)
             add_parameter(module, "bias", zeros, output_dim=0, weight_loader=module.weight_loader)
             self.biased.append(module)
 
@@ -63,8 +87,11 @@ class W8A8Loader(DefaultModelLoader):
         for module in self.biased:
             if not module.bias.any():  # Unshifted norms store zeros, which would cost a launch.
                 module.bias = None
-            elif isinstance(module, RMSNorm):
+            elif isinstance(module, NORMS):
                 module.register_forward_hook(add_norm_bias)
+        if contents := self.rotated_mtp:
+            has_head = any(name.endswith("shared_head.head.weight") for name in self.tensors)
+            adapt_mtp(model, model_config, contents.has_gain, has_head)
 
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
@@ -72,19 +99,27 @@ class W8A8Loader(DefaultModelLoader):
         waiting: dict[str, Tensor] = {}  # A weight and its scale come in any order.
         for name, tensor in super().get_all_weights(model_config, model):
             module, _, kind = name.rpartition(".")
+            part = canonical(module)
+            if kind == "scale_bias" or name == GAIN_TENSOR or INT8_CACHE_TENSORS.search(name):
+                continue  # A device works out the first for itself.
+            if self.tensors and VISION.match(name):
+                continue
             if kind in ("weight_offset", "weight_zero_point"):
                 if tensor.any():
                     raise unsupported(model_config.model, f"asymmetric weights ({name})")
-            elif kind in STATIC_VECTORS and name not in self.tensors:
+            elif kind in STATIC_VECTORS and f"{part}.{kind}" not in self.tensors:
                 continue
-            elif kind in ("weight", "weight_scale") and module in self.widened:
+            elif kind in ("weight", "weight_scale") and part in self.widened:
                 waiting[name] = tensor
                 if f"{module}.weight" in waiting and f"{module}.weight_scale" in waiting:
+                    values = waiting.pop(f"{module}.weight")
+                    if self.tensors[f"{part}.weight"] == 4:
+                        values = unpack(values.view(torch.uint8))
                     scale = waiting.pop(f"{module}.weight_scale").float().reshape(-1, 1)
-                    yield f"{module}.weight", waiting.pop(f"{module}.weight") * scale
+                    yield f"{module}.weight", values * scale
             elif kind == "deq_scale" and tensor.dtype == torch.int64:
                 yield name, tensor.int().view(torch.float32)  # A float16 model stores the bits.
-            elif kind in ("bias", "weight_scale") and f"{module}.deq_scale" in self.tensors:
+            elif kind in ("bias", "weight_scale") and f"{part}.deq_scale" in self.tensors:
                 continue
             elif not module.endswith("norm.module"):
                 yield name, tensor

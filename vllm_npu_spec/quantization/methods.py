@@ -1,8 +1,8 @@
-"""Int8 linear and expert layers: hold the checkpoint's tensors, then hand them to the device."""
+"""Layers with int8 activations: hold the checkpoint's tensors, then hand them to the device."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,15 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.devices.int8 import Int8Weight, Quantized, StaticInput
+from vllm_npu_spec.devices.int8 import Int8Weight, Quantized, StaticInput, unpack
 from vllm_npu_spec.layers.experts import RoutesOnDevice, first_local_expert
 
-SHARDS: dict[Any, int] = {None: 0, "q": 0, "k": 1, "v": 2}
+SHARDS: dict[Any, int] = {"q": 0, "k": 1, "v": 2}
+
+
+class Scheme(NamedTuple):
+    bits: int  # of a weight. With 4, a byte holds two outputs.
+    vectors: tuple[str, ...]  # the tensors that come with it
 
 
 def add_parameter(layer: nn.Module, name: str, data: Tensor, **attributes: Any) -> None:
@@ -33,6 +38,10 @@ def take(layer: nn.Module, name: str) -> Tensor:
     return data
 
 
+def take_values(layer: nn.Module, name: str, bits: int) -> Tensor:
+    return take(layer, name).view(torch.uint8 if bits == 4 else torch.int8)
+
+
 def sum_over_ranks(x: Tensor) -> Tensor:
     """Over the host network: the cards' collectives would time out on a rank that loads slowly."""
     total = x.to("cpu", copy=True)
@@ -43,8 +52,8 @@ def sum_over_ranks(x: Tensor) -> Tensor:
 class Int8Linear(LinearMethodBase):
     """Each vector has a value for each output, so that fused parts can differ in any of them."""
 
-    def __init__(self, vectors: tuple[str, ...]) -> None:
-        self.vectors = vectors
+    def __init__(self, scheme: Scheme) -> None:
+        self.bits, self.vectors = scheme
 
     def create_weights(
         self,
@@ -56,14 +65,17 @@ class Int8Linear(LinearMethodBase):
         **unused: Any,
     ) -> None:
         self.widths, outputs = output_partition_sizes, sum(output_partition_sizes)
-        values = torch.empty(outputs, input_size_per_partition, dtype=torch.int8)
-        add_parameter(
-            layer, "weight", values, input_dim=1, output_dim=0, weight_loader=weight_loader
-        )
+        values = torch.empty(outputs * self.bits // 8, input_size_per_partition, dtype=torch.int8)
+        layout = {"input_dim": 1, "output_dim": 0, "packed_dim": 0, "packed_factor": 8 // self.bits}
+        add_parameter(layer, "weight", values, weight_loader=weight_loader, **layout)
 
-        def load(parameter: Tensor, loaded: Tensor, shard: int | str | None = None) -> None:
+        def load(parameter: Tensor, loaded: Tensor, shard: Any = None) -> None:
+            """`shard` names a part, a tuple of parts, or with None all of them."""
             if loaded.numel() == 1:
-                parameter.data.split(self.widths)[SHARDS.get(shard, shard)].fill_(loaded.item())
+                parts = parameter.data.split(self.widths)
+                named = shard if isinstance(shard, tuple) else [SHARDS.get(shard, shard)]
+                for index in range(len(parts)) if shard is None else named:
+                    parts[index].fill_(loaded.item())
             else:
                 weight_loader(parameter, loaded.flatten(), *([] if shard is None else [shard]))
 
@@ -96,7 +108,8 @@ class Int8Linear(LinearMethodBase):
 
     def _weights(self, layer: nn.Module) -> list[Int8Weight]:
         """One weight, or one for each fused part if they quantize their input differently."""
-        values, loaded = take(layer, "weight"), {name: take(layer, name) for name in self.vectors}
+        values = take_values(layer, "weight", self.bits)
+        loaded = {name: take(layer, name) for name in self.vectors}
         if "input_scale" not in loaded:
             return [Int8Weight(values, loaded["weight_scale"])]
         step = loaded["input_scale"]
@@ -121,11 +134,12 @@ class Int8Linear(LinearMethodBase):
         ]
 
     def dequantize(self, layer: Any) -> Tensor:
-        values, loaded = take(layer, "weight"), {name: take(layer, name) for name in self.vectors}
+        values = take_values(layer, "weight", self.bits)
+        loaded = {name: take(layer, name) for name in self.vectors}
         scale = loaded.get("weight_scale")
         if scale is None:
             scale = loaded["deq_scale"] / loaded["input_scale"]
-        return (values * scale[:, None]).to(layer.params_dtype)
+        return (unpack(values) * scale[:, None]).to(layer.params_dtype)
 
     def apply(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
         """`x` is a float tensor, or what the norm from `pack_norm` returns."""
@@ -138,6 +152,10 @@ class Int8Linear(LinearMethodBase):
 
 
 class Int8Experts(RoutesOnDevice, FusedMoEMethodBase):
+    def __init__(self, moe: Any, bits: int) -> None:
+        super().__init__(moe)
+        self.bits = bits
+
     def create_weights(
         self,
         layer: nn.Module,
@@ -156,17 +174,18 @@ class Int8Experts(RoutesOnDevice, FusedMoEMethodBase):
             column = loaded_weight.reshape(-1, 1).expand(outputs, 1)
             return weight_loader(param, column, *args, shard_id=shard_id, **more)
 
-        for name, shape in {"w13": (2 * inner, hidden_size), "w2": (hidden_size, inner)}.items():
-            values = torch.empty(num_experts, *shape, dtype=torch.int8)
+        shapes = {"w13": (2 * inner, hidden_size), "w2": (hidden_size, inner)}
+        for name, (outputs, inputs) in shapes.items():
+            values = torch.empty(num_experts, outputs * self.bits // 8, inputs, dtype=torch.int8)
             add_parameter(layer, f"{name}_weight", values, weight_loader=weight_loader)
-            scale = torch.full((num_experts, shape[0], 1), torch.nan, dtype=torch.float32)
+            scale = torch.full((num_experts, outputs, 1), torch.nan, dtype=torch.float32)
             add_parameter(
                 layer, f"{name}_weight_scale", scale, weight_loader=load, quant_method="channel"
             )
 
     def process_weights_after_loading(self, layer: Any) -> None:
         gate_up, down = (
-            Int8Weight(take(layer, name), take(layer, f"{name}_scale")[..., 0])
+            Int8Weight(take_values(layer, name, self.bits), take(layer, f"{name}_scale")[..., 0])
             for name in ("w13_weight", "w2_weight")
         )
         self.experts = get_device().kernels.pack_int8_experts(

@@ -1,4 +1,4 @@
-"""Stand-ins for the model folders: cut in depth, and with a W8A8 description if one is lacking."""
+"""Stand-ins for the model folders: cut in depth, and with a ModelSlim description if need be."""
 
 import json
 import re
@@ -17,6 +17,7 @@ DERIVED = (
     "static scales in attention, dynamic ones in MLPs and experts, and floats for kv_b_proj, "
     "routers, embeddings and heads."
 )
+FOUR_BITS = "The folder's name says W4A8, so the routed experts' weights are taken to have 4 bits."
 
 
 def _read_config(folder: str) -> dict:
@@ -39,20 +40,23 @@ def _mirror(source: str, target: Path, files: dict[str, dict]) -> str:
 def prepare_target(source: str, target: Path, layers: int | None, modelslim: bool):
     """Returns the folder to serve, and notes for the report."""
     config, notes = _read_config(source), []
-    files, depth = {"config.json": config}, config.get("num_hidden_layers", 0)
+    text = config.get("text_config") or config
+    files, depth = {"config.json": config}, text.get("num_hidden_layers", 0)
     found = sorted(Path(source).glob("quant_model_description*.json"))
     if layers and layers < depth:
         notes.append(f"The target is cut to the first {layers} of its {depth} layers.")
-        config["num_hidden_layers"] = layers
-        if config.get("layer_types"):
-            del config["layer_types"][layers:]
+        text["num_hidden_layers"] = layers
+        for key in ("layer_types", "mlp_layer_types", "indexer_types", "attn_type_list"):
+            if text.get(key):
+                del text[key][layers:]
         for file in found:
             files[file.name] = _cut(json.loads(file.read_text()), layers, depth)
     if modelslim and not found:
-        notes.append(DERIVED)
-        files[_DESCRIPTION] = {
+        four_bits = "w4a8" in Path(source).resolve().name.lower()
+        notes += [DERIVED, FOUR_BITS] if four_bits else [DERIVED]
+        files[_DESCRIPTION] = {"version": "1.0.0"} | {
             f"{module}.{tensor}": kind
-            for module, kind in _usual_mix(config)
+            for module, kind in _usual_mix(text, "W4A8_DYNAMIC" if four_bits else "W8A8_DYNAMIC")
             for tensor in (_STATIC if kind == "W8A8" else _DYNAMIC)
         }
     return _mirror(source, target, files), notes
@@ -74,23 +78,25 @@ def _cut(description: dict, layers: int, depth: int) -> dict:
     """An MTP module is numbered after the last layer, so it moves up."""
     kept = {}
     for name, kind in description.items():
-        match = re.match(r"model\.layers\.(\d+)(\..*)", name)
-        if not match or int(match[1]) < layers:
+        match = re.match(r"((?:(?:language_)?model\.)+layers\.)(\d+)(\..*)", name)
+        if not match or int(match[2]) < layers:
             kept[name] = kind
-        elif int(match[1]) >= depth:
-            kept[f"model.layers.{int(match[1]) - depth + layers}{match[2]}"] = kind
+        elif int(match[2]) >= depth:
+            kept[f"{match[1]}{int(match[2]) - depth + layers}{match[3]}"] = kind
     return kept
 
 
-def _usual_mix(config: dict) -> Iterator[tuple[str, str]]:
+def _usual_mix(config: dict, routed: str) -> Iterator[tuple[str, str]]:
     attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
     if config.get("kv_lora_rank"):
         queries = ["q_a_proj", "q_b_proj"] if config.get("q_lora_rank") else ["q_proj"]
-        attention = [*queries, "kv_a_proj_with_mqa", "o_proj"]
-    experts = config.get("n_routed_experts") or config.get("num_experts") or 0
+        attention = [*queries, "kv_a_proj_with_mqa", "o_proj", "indexer.wq_b"]
+    counts = ("n_routed_experts", "num_experts", "num_local_experts")
+    experts = max(config.get(key) or 0 for key in counts)
     for layer in range(config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)):
         prefix = f"model.layers.{layer}"
         yield from ((f"{prefix}.self_attn.{name}", "W8A8") for name in attention)
         # Names that a layer does not have are never looked up, so each gets both kinds of MLP.
-        mlps = ["mlp", "mlp.shared_experts", *(f"mlp.experts.{i}" for i in range(experts))]
-        yield from ((f"{prefix}.{mlp}.{name}", "W8A8_DYNAMIC") for mlp in mlps for name in _MLP)
+        mlps = dict.fromkeys(["mlp", "mlp.shared_experts"], "W8A8_DYNAMIC")
+        mlps |= {f"mlp.experts.{i}": routed for i in range(experts)}
+        yield from ((f"{prefix}.{mlp}.{name}", mlps[mlp]) for mlp in mlps for name in _MLP)

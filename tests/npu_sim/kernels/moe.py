@@ -119,7 +119,8 @@ def _only(tensors, name):
 
 
 def _group_bounds(group_list, group_list_type, groups, rows):
-    require(2 <= groups <= 1024, "takes 2 to 1024 groups")
+    fewest = 2 if group_list_type else 1
+    require(fewest <= groups <= 1024, "takes 2 to 1024 groups, or one as a running sum")
     fits = group_list is not None and (group_list.dtype, group_list.shape) == (
         torch.int64,
         (groups,),
@@ -135,10 +136,32 @@ def _group_bounds(group_list, group_list_type, groups, rows):
     return bounds
 
 
+def _check_int4(x, weight, scale, correction, scale_shape):
+    """CANN's A8W4. A scale for each channel, and K in 64s, are from its source and its users."""
+    experts, k, n = len(weight), weight.shape[1], weight.shape[2] * 8
+    require(x.dtype == torch.int8, "int4 weights, eight in an int32, need an int8 x")
+    require(weight.is_contiguous(), "int4 weights cannot be transposed")
+    require(k % 64 == 0 and n % 64 == 0, "int4 weights in NZ need K and N in multiples of 64")
+    shape = (experts, *scale_shape, n)
+    fits = scale is not None and (scale.dtype, scale.shape) == (torch.int64, shape)
+    require(fits, f"int4 weights need an int64 scale {list(shape)}")
+    fits = correction is not None and correction.dtype == torch.float32
+    require(fits and correction.shape == (experts, n), "int4 weights need a float32 bias [E, N]")
+
+
+def _int4_product(x, weight, scale, correction):
+    """As documented: ((x - 8) @ weight) * scale + bias, for one group."""
+    fields = (weight[..., None] >> torch.arange(0, 32, 4)) & 15
+    values = (fields - 16 * (fields > 7)).flatten(1)
+    factors = scale.flatten().view(torch.float32)[::2]
+    return (int8_product(x.int() - 8, values) * factors + correction).float()
+
+
 @kernel("npu_grouped_matmul")
 def grouped_matmul(
     x,
     weight,
+    bias,
     scale,
     per_token_scale,
     group_list,
@@ -156,15 +179,23 @@ def grouped_matmul(
     require(max(weight.shape[1:]) < 65536, "K and N must be below 65536")
     bounds = _group_bounds(group_list, group_list_type, len(weight), len(x))
     dtype = x.dtype if output_dtype is None else DTYPES.get(output_dtype)
-    if quantized := x.dtype == torch.int8:
+    bias, quantized, int4 = _only(bias, "bias"), x.dtype == torch.int8, weight.dtype == torch.int32
+    require(int4 or bias is None, "npu-sim models a bias only for int4 weights")
+    if per_token is not None:
+        fits = (per_token.dtype, per_token.shape) == (torch.float32, x.shape[:1])
+        require(fits, "per_token_scale must be float32 [M]")
+    if int4:
+        _check_int4(x, weight, scale, bias, scale_shape=[1])
+        require(x.shape[1] <= 18432, "int4 weights need K of at most 18432")
+        require(group_list_type == 1 or len(weight) == 1, "int4 reads group_list as counts")
+        require(per_token is not None, "int4 weights need a per_token_scale")
+        require(dtype in FLOATS, "int8 x needs a floating-point output_dtype")
+    elif quantized:
         require(weight.dtype == torch.int8, "int8 x needs an int8 weight")
         require(dtype in FLOATS, "int8 x needs a floating-point output_dtype")
         needed = dtype if dtype == torch.bfloat16 else torch.float32
         fits = scale is not None and (scale.dtype, scale.shape) == (needed, weight.shape[::2])
         require(fits, f"{dtype} output needs a {needed} scale [E, N]")
-        if per_token is not None:
-            fits = (per_token.dtype, per_token.shape) == (torch.float32, x.shape[:1])
-            require(fits, "per_token_scale must be float32 [M]")
     else:
         require_floats(x, weight)
         require(dtype == x.dtype, "output_dtype must be x's dtype")
@@ -172,11 +203,13 @@ def grouped_matmul(
     if x.is_meta:
         return None
 
-    y = torch.full((len(x), weight.shape[2]), torch.nan, dtype=torch.float32)
+    y = torch.full((len(x), weight.shape[2] * (8 if int4 else 1)), torch.nan, dtype=torch.float32)
     for expert, (start, end) in enumerate(bounds):
         if start == end:
             continue
-        if quantized:
+        if int4:
+            y[start:end] = _int4_product(x[start:end], weight[expert], scale[expert], bias[expert])
+        elif quantized:
             y[start:end] = int8_product(x[start:end], weight[expert]).float() * scale[expert]
         else:
             y[start:end] = x[start:end].float() @ weight[expert].float()
@@ -184,22 +217,34 @@ def grouped_matmul(
 
 
 @kernel("npu_grouped_matmul_swiglu_quant_v2")
-def grouped_matmul_swiglu_quant(x, weight, weight_scale, x_scale, group_list, group_list_type):
+def grouped_matmul_swiglu_quant(
+    x, weight, weight_scale, x_scale, group_list, weight_assist_matrix, group_list_type
+):
     weight, weight_scale = _only(weight, "weight"), _only(weight_scale, "weight_scale")
-    require(x.dtype == weight.dtype == torch.int8, "x and weight must be int8")
+    assist, int4 = _only(weight_assist_matrix, "weight_assist_matrix"), weight.dtype == torch.int32
     fits = x.dim() == 2 and weight.dim() == 3 and x.shape[1] == weight.shape[1]
     require(fits, "needs x [M, K] and weight [E, K, N]")
-    experts, k, n = weight.shape
+    experts, k, n = *weight.shape[:2], weight.shape[2] * (8 if int4 else 1)
     require(k < 65536 and n <= 10240 and n % 2 == 0, "needs K below 65536 and an even N to 10240")
-    fits = (weight_scale.dtype, weight_scale.shape) == (torch.float32, (experts, n))
-    require(fits, "weight_scale must be float32 [E, N]")
+    if int4:
+        _check_int4(x, weight, weight_scale, assist, scale_shape=[])
+        require(k < 20000, "int4 weights need K below 20000")
+    else:
+        require(x.dtype == weight.dtype == torch.int8, "x and weight must be int8")
+        require(assist is None, "weight_assist_matrix is only for int4 weights")
+        fits = (weight_scale.dtype, weight_scale.shape) == (torch.float32, (experts, n))
+        require(fits, "weight_scale must be float32 [E, N]")
     fits = (x_scale.dtype, x_scale.shape) == (torch.float32, x.shape[:1])
     require(fits, "x_scale must be float32 [M]")
     bounds = _group_bounds(group_list, group_list_type, experts, len(x))
     rows, scales = _garbage(x, len(x), n // 2), _garbage(x_scale, len(x))
     for expert, (start, end) in enumerate(bounds):
         if start < end:
-            y = int8_product(x[start:end], weight[expert]).float() * weight_scale[expert]
+            operands, scale = (x[start:end], weight[expert]), weight_scale[expert]
+            if int4:
+                y = _int4_product(*operands, scale, assist[expert])
+            else:
+                y = int8_product(*operands).float() * scale
             gate, up = (y * x_scale[start:end, None]).chunk(2, -1)
             rows[start:end], scales[start:end] = dynamic_quant(F.silu(gate) * up, None)
     return rows, scales

@@ -1,4 +1,4 @@
-"""W8A8 on the CPU, where `torch._int_mm` is slower than widening unless the chip has VNNI."""
+"""W8A8 and W4A8 on the CPU, where widening beats `torch._int_mm` unless the chip has VNNI."""
 
 import torch
 from torch import Tensor

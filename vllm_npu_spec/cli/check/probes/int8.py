@@ -1,7 +1,8 @@
-"""The W8A8 kernels."""
+"""The W8A8 and W4A8 kernels."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -20,11 +21,24 @@ from vllm_npu_spec.cli.check.probes.compare import (
 from vllm_npu_spec.devices.int8 import Int8Weight, StaticInput
 
 TOKENS, HIDDEN = 13, 256
+# With a group's rows above a quarter of its outputs, CANN's W4A8 takes another kernel.
+MANY_TOKENS = 300
 LIMIT = 0.05  # An activation on the edge between two integers may round either way.
 
 
 def random_weight(*shape: int) -> tuple[Tensor, Tensor]:
     return torch.randint(-127, 128, shape).to(torch.int8), (torch.rand(shape[:-1]) + 0.5) / 1200
+
+
+def random_int4_weight(*shape: int) -> tuple[Tensor, Tensor]:
+    *experts, outputs, inputs = shape
+    values = torch.randint(256, (*experts, outputs // 2, inputs), dtype=torch.uint8)
+    return values, (torch.rand(shape[:-1]) + 0.5) / 75
+
+
+def _pack_linear(kernels: Any, values: Tensor, scale: Tensor, *static: Tensor) -> Any:
+    fixed = StaticInput(*static) if static else None
+    return kernels.pack_int8_linear(Int8Weight(values, scale, fixed))
 
 
 def _check(pack: Callable[..., Any], weights: Any, inputs: Any) -> float | None:
@@ -34,14 +48,17 @@ def _check(pack: Callable[..., Any], weights: Any, inputs: Any) -> float | None:
 
 
 def int8_linear() -> str:
-    def pack(kernels: Any, values: Tensor, scale: Tensor, *static: Tensor) -> Any:
-        fixed = StaticInput(*static) if static else None
-        return kernels.pack_int8_linear(Int8Weight(values, scale, fixed))
-
     (values, scale), inputs = random_weight(384, HIDDEN), (randn(TOKENS, HIDDEN), randn(384))
     step, offset = torch.tensor([1 / 32]), torch.tensor([9]).int()
     static = values, scale * step, step, offset, (-offset * values.sum(1)).int()
-    return remark(_check(pack, (values, scale), inputs), _check(pack, static, inputs))
+    return remark(*(_check(_pack_linear, weights, inputs) for weights in ((values, scale), static)))
+
+
+def int4_linear() -> str:
+    """No page gives the order of the four-bit fields, a scale for each channel, or one group."""
+    weights = random_int4_weight(384, HIDDEN)
+    batches = [(randn(tokens, HIDDEN), randn(384)) for tokens in (1, TOKENS, MANY_TOKENS)]
+    return remark(*(_check(_pack_linear, weights, inputs) for inputs in batches))
 
 
 def int8_experts() -> str:
@@ -49,13 +66,28 @@ def int8_experts() -> str:
         return check_experts()
 
 
-def check_experts() -> str:
+def int4_experts() -> str:
+    with plain_operators():
+        return check_int4_experts()
+
+
+def check_int4_experts() -> str:
+    """With 192 inputs to the second matmul: the pages promise only multiples of 256."""
+    return check_experts(random_int4_weight, (TOKENS, 2 * MANY_TOKENS), inner=192)
+
+
+def check_experts(
+    weight: Callable[..., Any] = random_weight,
+    batches: tuple[int, ...] = (TOKENS,),
+    inner: int = 128,
+) -> str:
     def pack(kernels: Any, gate_up: Any, down: Any, first: int) -> Any:
         return kernels.pack_int8_experts(Int8Weight(*gate_up), Int8Weight(*down), first, 8)
 
-    ids = torch.rand(TOKENS, 8).argsort()[:, :2].int()
-    inputs, errors = (randn(TOKENS, HIDDEN), torch.rand(TOKENS, 2) + 0.1, ids), []
-    for first, count in (0, 8), (4, 4):
-        weights = random_weight(count, 256, HIDDEN), random_weight(count, HIDDEN, 128), first
+    errors = []
+    for tokens, (first, count) in product(batches, [(0, 8), (4, 4)]):
+        ids = torch.rand(tokens, 8).argsort()[:, :2].int()
+        inputs = randn(tokens, HIDDEN), torch.rand(tokens, 2) + 0.1, ids
+        weights = weight(count, 2 * inner, HIDDEN), weight(count, HIDDEN, inner), first
         errors.append(_check(pack, weights, inputs))
     return remark(*errors)

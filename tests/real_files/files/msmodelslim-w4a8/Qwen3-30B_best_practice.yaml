@@ -1,0 +1,41 @@
+apiversion: modelslim_v1
+spec:
+  process:
+  - type: linear_quant
+    qconfig:
+      act:
+        scope: per_token
+        dtype: int8
+        symmetric: true
+        method: minmax
+      weight:
+        scope: per_channel
+        dtype: int4
+        symmetric: true
+        method: ssz
+    include:
+    - '*mlp.experts*'
+    - '*layers.0.self_attn*'
+  - type: linear_quant
+    qconfig:
+      act:
+        scope: per_token
+        dtype: int8
+        symmetric: true
+        method: minmax
+      weight:
+        scope: per_channel
+        dtype: int8
+        symmetric: true
+        method: minmax
+    include:
+    - '*layers.1.self_attn*'
+  dataset: calibration.json
+  save:
+  - type: ascendv1_saver
+metadata:
+  config_id: Unknown
+  score: 100.0
+  label: {}
+  verified_model_types: []
+  verified_tags: {}
