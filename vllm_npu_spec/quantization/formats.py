@@ -66,9 +66,9 @@ def find_description(model: str, revision: str | None) -> dict[str, Any] | None:
     files = sorted(Path(model).glob("quant_model_description*.json"))
     try:
         if files:
-            return json.loads(files[0].read_text())
+            return json.loads(files[0].read_bytes())
         return get_hf_file_to_dict(DESCRIPTION, model, revision)
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(
             f"The {DESCRIPTION} of {model} is damaged ({error}). Download it again."
         ) from error
