@@ -51,6 +51,8 @@ class Metadata:
     # [T] bool, under context parallelism: this rank has none of the keys that `paged` covers.
     keyless: Tensor | None
     batch: Batch
+    # In a head's later passes: its first, and [B] the token there that each request goes on from.
+    first_pass: "tuple[Metadata, Tensor] | None" = None
     _plans: dict[str, Any] = field(default_factory=dict, init=False)
 
     @cached_property

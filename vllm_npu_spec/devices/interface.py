@@ -26,6 +26,13 @@ class Binding:
 
 
 @dataclass(frozen=True)
+class IndexerShape:
+    heads: int
+    head_size: int
+    count: int  # the keys that it selects for a query
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """What one rank's kernels see of a model."""
 
@@ -40,6 +47,7 @@ class ModelShape:
     experts: int  # over all ranks; 0 without MoE
     local_experts: int
     context_shards: int  # the decode context parallel size
+    indexer: IndexerShape | None = None  # of sparse attention
 
 
 class Device(ABC):

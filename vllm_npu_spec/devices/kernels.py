@@ -19,6 +19,7 @@ from vllm_npu_spec.devices.delta import DeltaRule
 from vllm_npu_spec.devices.int8 import Int8Weight, Quantized, StaticInput
 from vllm_npu_spec.devices.sampling import Settings
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
+from vllm_npu_spec.devices.sparse import SparseAttention
 
 Linear = Callable[[Tensor, Tensor | None], Tensor]  # (input [T, in], bias) -> [T, out]
 SplitLinear = Callable[[Tensor], list[Tensor]]  # [T, in] -> a contiguous [T, out] for each weight
@@ -125,6 +126,9 @@ class Kernels:
 
     def plan_block(self, span: Span, window: int | None) -> BlockAttention:
         return UnmaskedBlock(self, span) if window is None else SplitBlock(self, span, window)
+
+    def plan_sparse(self, span: Span) -> SparseAttention:
+        return SparseAttention(span)
 
     def plan_latents(self, positions: Tensor, slots: Tensor, table: Tensor) -> Latents:
         return Latents(self, positions, slots, table)

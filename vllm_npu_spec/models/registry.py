@@ -17,12 +17,14 @@ from vllm_npu_spec.models import (
     kimi,
     minimax,
     qwen_hybrid,
+    sparse,
 )
 from vllm_npu_spec.models.family import Family
 
 FAMILIES = (
     dense.FAMILY,
     deepseek.FAMILY,
+    sparse.FAMILY,
     qwen_hybrid.FAMILY,
     kimi.FAMILY,
     minimax.FAMILY,

@@ -1,5 +1,6 @@
 """Heads that draft from the target's hidden states: Eagle and Eagle3."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,11 +52,12 @@ class EagleProposer(Proposer):
         last = batch.layout.starts[:-1] + verified.last
         output, features = (x[last] for x in self.forward(meta, tokens, hidden_states=features))
 
-        drafts, computed = list[Tensor](), verified.computed
+        drafts, computed, first_pass = list[Tensor](), verified.computed, (meta, last)
         for step in range(drafting.num_drafts):
             if step:
                 ends, start = batch.ends.plus(step, more_slack=batch.k), computed + (step - 1)
                 meta = self.forward.state.metadata(batch, batch.single, start, ends, params)
+                meta = replace(meta, first_pass=first_pass)
                 output, features = self.forward(meta, drafts[-1], hidden_states=features)
             head = self.output_layer(output, features)
             drafts.append(drafting.pick(self.model, *head, computed + (step + 1)))

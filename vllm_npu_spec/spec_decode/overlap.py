@@ -28,6 +28,8 @@ def _obstacle(config: VllmConfig, device: Device) -> str | None:
     if spec is None or spec.method not in PROPOSERS or not is_served(config.model_config):
         return None
     shape, slack = shape_of(config.model_config, config), overlap_slack(config)
+    if shape.indexer and spec.draft_model_config:  # Then only a dense drafter needs slack rows.
+        shape = shape_of(spec.draft_model_config, config)
     verified = spec.num_speculative_tokens + 1
     if reason := device.overlap_obstacle(
         shape, verified + PROPOSERS[spec.method].extra_rows, slack

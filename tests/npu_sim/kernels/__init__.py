@@ -5,4 +5,4 @@ wherever half precision does, for exact comparisons. Half precision computes in 
 The dry run calls them on meta tensors, so each checks shapes and dtypes before it reads a value.
 """
 
-from tests.npu_sim.kernels import attention, delta, dense, latent, moe, quant  # noqa: F401
+from tests.npu_sim.kernels import attention, delta, dense, latent, moe, quant, sparse  # noqa: F401

@@ -15,6 +15,7 @@ from vllm_npu_spec.devices.ascend.attention import (
 from vllm_npu_spec.devices.ascend.delta import AscendDeltaRule, state_dtype
 from vllm_npu_spec.devices.ascend.experts import Share, fused_route, grouped_experts, grouped_linear
 from vllm_npu_spec.devices.ascend.latents import FusedLatents
+from vllm_npu_spec.devices.ascend.sparse import AscendSparse, FusedSparse
 from vllm_npu_spec.devices.block import BlockAttention, SplitBlock
 from vllm_npu_spec.devices.delta import DeltaRule
 from vllm_npu_spec.devices.int8 import Int8Weight, StaticInput
@@ -28,6 +29,7 @@ from vllm_npu_spec.devices.kernels import (
     Routing,
 )
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
+from vllm_npu_spec.devices.sparse import SparseAttention
 
 
 class AscendKernels(Kernels):
@@ -42,6 +44,9 @@ class AscendKernels(Kernels):
 
     def plan_block(self, span: Span, window: int | None) -> BlockAttention:
         return SplitBlock(self, span, window)  # Slack rows rest on the causal mask.
+
+    def plan_sparse(self, span: Span) -> SparseAttention:
+        return (FusedSparse if self.fused else AscendSparse)(span)
 
     def plan_latents(self, positions: Tensor, slots: Tensor, table: Tensor) -> Latents:
         return (FusedLatents if self.fused else Latents)(self, positions, slots, table)

@@ -9,6 +9,7 @@ MAX_DECODE_ROWS = 16
 MAX_CONTEXT = 262_144
 MAX_LEN = MAX_CONTEXT - 3 * MAX_DECODE_ROWS  # which leaves room for drafts and slack
 MLA_SIZES = (512, 64, 128, 128)  # latent, rotary, query without rotary, value
+INDEXER_COUNTS = {*range(1, 2049), *range(3072, 8193, 1024)}
 MAX_FUSED_GATE_UP = 10_240  # an expert's outputs, for the matmul that includes SwiGLU
 # Query rows times heads, for one KV head. MLA does 1.9 operations a byte for each, so beyond this
 # many it is bound by arithmetic. GQA stops splitting a long KV over the cores beyond as many.
@@ -35,6 +36,8 @@ def latent_heads(heads: int) -> int:
 
 
 def overlap_obstacle(shape: ModelShape, rows: int, slack: int) -> str | None:
+    if shape.indexer:  # Sparse attention takes its lengths on the device.
+        return None
     if shape.context_shards > 1:
         return "context parallelism needs exact lengths"
     if shape.latent_size and rows + slack > MAX_DECODE_ROWS:  # GQA takes any number
@@ -43,6 +46,8 @@ def overlap_obstacle(shape: ModelShape, rows: int, slack: int) -> str | None:
 
 
 def costly_slack(shape: ModelShape, rows: int, slack: int) -> str | None:
+    if shape.indexer:
+        return None
     if shape.latent_size:
         exact, slack_too = (latent_heads(shape.heads) * n for n in (rows, rows + slack))
         if (slowdown := slack_too / max(exact, FREE_ROWS)) > TOLERATED_SLOWDOWN:
@@ -62,7 +67,7 @@ def costly_slack(shape: ModelShape, rows: int, slack: int) -> str | None:
 
 def _faults(shape: ModelShape) -> list[tuple[str, str]]:
     shard, other = "Raise --tensor-parallel-size", "Use another model"
-    mla = shape.latent_size > 0
+    mla, indexer, sparse = shape.latent_size > 0, shape.indexer, shape.indexer is not None
     sizes = shape.latent_size, shape.rotary_size, shape.head_size, shape.value_size
     grouped = shape.heads != shape.kv_heads
     head_sizes = (32, 64, 96, 128, 160, 224, 256) if grouped else (64, 128)
@@ -79,14 +84,33 @@ def _faults(shape: ModelShape) -> list[tuple[str, str]]:
             f"head size {shape.head_size} is not one of {head_sizes}",
             other,
         ),
-        (not mla or sizes == MLA_SIZES, f"MLA sizes {sizes} are not {MLA_SIZES}", other),
+        (
+            not mla or sparse or sizes == MLA_SIZES,
+            f"MLA sizes {sizes} are not {MLA_SIZES}",
+            other,
+        ),
+        (
+            not sparse or (sizes[:2] == MLA_SIZES[:2] and sizes[2] % 16 == sizes[3] % 16 == 0),
+            f"MLA sizes {sizes} are not {MLA_SIZES[:2]} and two multiples of 16",
+            other,
+        ),
+        (
+            not indexer or (indexer.heads <= 64 and indexer.head_size == 128),
+            "its indexer does not have up to 64 heads of size 128",
+            other,
+        ),
+        (
+            not indexer or indexer.count in INDEXER_COUNTS,
+            "its index_topk is neither up to 2048 nor a multiple of 1024 up to 8192",
+            other,
+        ),
         (
             shape.rotary_size % 32 == 0,
             f"rotary size {shape.rotary_size} is no multiple of 32",
             other,
         ),
         (
-            shape.max_len <= MAX_LEN,
+            sparse or shape.max_len <= MAX_LEN,
             f"{shape.max_len} tokens and their drafts exceed {MAX_CONTEXT} keys",
             f"Set --max-model-len to at most {MAX_LEN}",
         ),

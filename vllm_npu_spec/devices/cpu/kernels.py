@@ -8,9 +8,11 @@ from vllm_npu_spec.devices.cpu import int8, rowwise, sampling
 from vllm_npu_spec.devices.cpu.attention import CpuAttention
 from vllm_npu_spec.devices.cpu.matmul import PackedLinear, WeightMemory
 from vllm_npu_spec.devices.cpu.ops import as_op
+from vllm_npu_spec.devices.cpu.sparse import CpuSparse
 from vllm_npu_spec.devices.kernels import Experts, Kernels, Linear, PagedAttention
 from vllm_npu_spec.devices.sampling import Settings
 from vllm_npu_spec.devices.span import KVCache, Span
+from vllm_npu_spec.devices.sparse import SparseAttention
 
 SERIAL_LIMIT = 1 << 20  # elements; the row kernels use one thread, and torch's use all
 
@@ -38,6 +40,9 @@ class CpuKernels(Kernels):
 
     def plan_attention(self, span: Span) -> PagedAttention:
         return CpuAttention(span)
+
+    def plan_sparse(self, span: Span) -> SparseAttention:
+        return CpuSparse(span)
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         if _suits_rowwise(key, value):
