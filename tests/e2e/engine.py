@@ -20,6 +20,7 @@ DEVICE = os.environ["TEST_DEVICE"]
 DTYPE = os.environ.get("TEST_DTYPE", "float32")
 EXACT = DTYPE == "float32"
 BLOCK = 128 if "npu" in DEVICE else 32
+WITH_MTP = ("deepseek", "glm4_moe", "glm5")
 VARIANTS = 4 if "npu" in DEVICE else 3  # graphs for each size and K, with a tiny vocabulary
 
 
@@ -29,14 +30,14 @@ def drafted_by(checkpoint, k, method="draft_model", **more):
 
 def with_good_drafter(zoo, family, k):
     """A target, and the config of a drafter that is often but not always right."""
-    if family in ("deepseek", "glm4_moe"):
+    if family in WITH_MTP:
         return zoo.with_mtp(family, True)[0], {"method": "mtp", "num_speculative_tokens": k}
     return zoo.target(family), drafted_by(zoo.noisy(family), k)
 
 
 def good_drafter_logits(zoo, family):
     """The reference of that drafter: (text, drafts) -> its logits before each draft."""
-    if family in ("deepseek", "glm4_moe"):
+    if family in WITH_MTP:
         target, mtp = zoo.with_mtp(family, True)
         return partial(logits_along, partial(mtp.drafts, target.module))
     return partial(logits_of, zoo.noisy(family).module)

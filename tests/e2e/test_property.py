@@ -29,6 +29,8 @@ from vllm_npu_spec.config.requests import ENGINE_FIELDS, SAMPLER_FIELDS
 MAX_LEN = BLOCK + 24
 PROMPT = TokensPrompt(prompt_token_ids=[1, 2, 3])
 SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 9))]
+MORE_FAMILIES = {20: "glm5"}  # by seed
+SEEDS += [pytest.param(seed, marks=pytest.mark.slow) for seed in MORE_FAMILIES]
 
 
 def preemptions(llm):
@@ -39,7 +41,7 @@ def preemptions(llm):
 def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
     monkeypatch.setenv("NPU_SIM_SHARED_BLOCKS", "1")  # `vllm-npu-spec check` tests this on a card.
     rng = random.Random(seed)
-    family = ("llama", "deepseek", "mistral")[seed % 3]
+    family = MORE_FAMILIES.get(seed) or ("llama", "deepseek", "mistral")[seed % 3]
     target, spec = with_good_drafter(zoo, family, k=rng.randint(1, 7))
     options = dict(
         max_model_len=MAX_LEN,
