@@ -18,11 +18,6 @@ def configure_connector(config: VllmConfig, device: Device) -> None:
         transfer.kv_connector = "NixlConnector"
     _check_name(transfer, device)
     _check_options(transfer, device)
-    if config.model_config.is_hybrid:
-        raise ValueError(
-            "vllm-npu-spec does not support KV connectors for hybrid models: a recurrent state "
-            "is in no block, so it would stay behind. Start without --kv-transfer-config."
-        )
     name, transport = transfer.kv_connector, TRANSPORTS[transfer.kv_connector]
     if find_spec(transport) is None:
         raise ValueError(

@@ -1,0 +1,235 @@
+"""Prefill on one engine and decode on another, over a real transport on the loopback address.
+
+These run on NIXL. `test_connector_fleet.py` runs them again on Mooncake.
+"""
+
+import shutil
+import socket
+from types import SimpleNamespace
+
+import pytest
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.exceptions import VLLMValidationError
+
+from tests.e2e.disaggregated import (
+    MOONCAKE,
+    assert_blocks_return,
+    assert_only_replays,
+    disaggregate,
+    side,
+    step_until,
+)
+from tests.e2e.engine import (
+    BLOCK,
+    DEVICE,
+    EXACT,
+    assert_greedy,
+    drafted_by,
+    engine,
+    generate,
+    good_drafter_logits,
+    greedy,
+    prompts_of,
+    stats_of,
+    with_good_drafter,
+)
+from tests.e2e.steps import assert_acceptance_is_due
+from tests.models.targets import make_target
+from tests.models.zoo import Checkpoint
+from vllm_npu_spec.connectors.configure import configure_connector
+from vllm_npu_spec.devices import get_device
+
+slow = pytest.mark.slow
+slow_off_cpu = [] if DEVICE == "cpu" else [slow]
+on_nixl = pytest.mark.skipif(MOONCAKE, reason="does not depend on the transport")
+# Around a block's end, and in several chunks.
+PROMPTS = prompts_of(1, 9, BLOCK, BLOCK + 1, 2 * BLOCK - 1, 150)
+
+
+def with_k(spec, k):
+    return spec | {"num_speculative_tokens": k}
+
+
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=slow_off_cpu), "deepseek"])
+def test_two_servers_equal_one(zoo, family):
+    target, spec = with_good_drafter(zoo, family, 3)
+    sampled = SamplingParams(temperature=0.8, top_p=0.9, seed=5, max_tokens=24, ignore_eos=True)
+    prompts, params = [*PROMPTS, *prompts_of(40, seed=1)], [greedy(24)] * len(PROMPTS) + [sampled]
+    with engine(target, spec, [8]) as single:
+        expected = generate(single, prompts, params)
+    with (
+        side(target, with_k(spec, 1), "kv_producer", max_num_batched_tokens=96) as prefiller,
+        side(target, spec, "kv_consumer") as decoder,
+    ):
+        outputs = disaggregate(prefiller, decoder, prompts, params)
+        assert_only_replays(stats_of(decoder.llm))
+    assert_greedy(target, PROMPTS, outputs[:-1])
+    steps = [step for step in decoder.llm.steps if step.text[:40] != prompts[-1]]
+    assert_acceptance_is_due(steps, good_drafter_logits(zoo, family))
+    if EXACT:
+        assert outputs == expected
+        accepted = [sum(step.accepted for step in llm.steps) for llm in (decoder.llm, single)]
+        assert accepted[0] == accepted[1] > 30
+
+
+@pytest.mark.parametrize("pair", [pytest.param("llama", marks=slow_off_cpu)], indirect=True)
+class TestOnePair:
+    @pytest.fixture(scope="class")
+    def pair(self, request, zoo):
+        target, spec = with_good_drafter(zoo, request.param, 3)
+        small = {"max_model_len": 3 * BLOCK, "num_gpu_blocks_override": 7}
+        with (
+            side(target, spec, "kv_producer") as prefiller,
+            side(target, spec, "kv_consumer", **small) as decoder,
+        ):
+            yield target, prefiller, decoder
+
+    def test_the_decoder_loads_only_what_its_prefix_cache_lacks(self, pair):
+        target, prefiller, decoder = pair
+        (text,) = prompts_of(2 * BLOCK + 9, seed=2)
+        before = stats_of(decoder.llm)
+        for prompt in (text[: BLOCK + 5], text, text):
+            assert_greedy(target, [prompt], disaggregate(prefiller, decoder, [prompt], [greedy(6)]))
+        assert_only_replays(stats_of(decoder.llm), before)
+
+    def test_the_decoder_preempts(self, pair):
+        target, prefiller, decoder = pair
+        prompts, prefills = prompts_of(*[BLOCK - 12] * 3, seed=3), stats_of(decoder.llm)
+        transfers = [prefiller.prefill(prompt) for prompt in prompts]
+        # Each grows to three blocks, and the decoder has six.
+        names = list(map(decoder.submit, prompts, transfers, [greedy(BLOCK + 30)] * 3))
+        step_until(lambda: all(name in decoder.results for name in names), prefiller, decoder)
+        outputs = [list(decoder.results[name].outputs[0].token_ids) for name in names]
+        assert [len(output) for output in outputs] == [BLOCK + 30] * 3
+        assert_greedy(target, prompts, outputs)
+        assert stats_of(decoder.llm)["prefill_steps"] > prefills["prefill_steps"]
+        assert_blocks_return(prefiller, decoder)
+
+    @pytest.mark.parametrize("steps", [0, 1])
+    def test_a_client_hangs_up_before_or_during_the_transfer(self, pair, steps):
+        _, prefiller, decoder = pair
+        (prompt,) = prompts_of(50, seed=4 + steps)
+        name = decoder.submit(prompt, prefiller.prefill(prompt), greedy())
+        for _ in range(steps):
+            decoder.step()
+        assert prefiller.holds_blocks()
+        decoder.llm.llm_engine.abort_request([name])
+        assert_blocks_return(prefiller, decoder)
+
+    def test_a_prompt_whose_first_token_stops_it(self, pair):
+        _, prefiller, decoder = pair
+        (prompt,) = prompts_of(20, seed=6)
+        params = greedy(1, allowed_token_ids=[7], stop_token_ids=[7])
+        transfer = prefiller.prefill(prompt, params)
+        output = decoder.decode(prompt, transfer, prefiller, params=params)
+        assert (list(output.token_ids), output.finish_reason) == ([7], "stop")
+        assert_blocks_return(prefiller, decoder)
+
+    def test_unusable_parameters_leave_the_decoder_to_prefill(self, pair, plugin_log):
+        target, prefiller, decoder = pair
+        (prompt,) = prompts_of(BLOCK + 5, seed=7)
+        good = prefiller.prefill(prompt)
+        cases = [
+            ({"do_remote_prefill": True}, "missing required field"),
+            (good | {"remote_engine_id": ["a"]}, "remote_engine_id"),
+            (good | {"do_remote_decode": True}, "both set"),
+            ({"do_remote_decode": True, "transfer_id": "a"}, "is a kv_consumer")
+            if MOONCAKE
+            else (good | {"remote_block_ids": [[1]]}, "tokens in 1 blocks"),
+            (good, None),
+            (good, "has used them"),
+        ]
+        for transfer, warning in cases:
+            plugin_log.clear()
+            output = decoder.decode(prompt, transfer, prefiller, params=greedy(3))
+            assert_greedy(target, [prompt], [list(output.token_ids)])
+            assert warning in plugin_log.text if warning else "without a KV" not in plugin_log.text
+        assert_blocks_return(prefiller, decoder)
+
+
+@slow
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_a_lease_that_ends_frees_the_blocks_and_fails_the_load(zoo, policy):
+    """The client hangs up between the two calls, and comes back too late."""
+    target, (prompt, other) = zoo.target(), prompts_of(70, 70)
+    with (
+        side(target, None, "kv_producer", lease=1) as prefiller,
+        side(target, None, "kv_consumer", policy) as decoder,
+    ):
+        transfer = prefiller.prefill(prompt)
+        assert prefiller.holds_blocks()
+        assert_blocks_return(prefiller)
+        output = decoder.decode(prompt, transfer, prefiller)
+        if policy == "fail":
+            assert (list(output.token_ids), output.finish_reason) == ([], "error")
+        else:
+            assert_greedy(target, [prompt], [list(output.token_ids)])
+            assert stats_of(decoder.llm)["prefill_steps"] == 1
+        assert_blocks_return(prefiller, decoder)
+        assert_greedy(target, [other], generate(decoder.llm, [other]))
+
+
+@slow
+def test_servers_that_disagree_transfer_nothing(zoo, vllm_log):
+    """The last decoder has other weights under the prefiller's path, which vLLM takes as equal."""
+    original, spec = with_good_drafter(zoo, "llama", 2)
+    target, other = zoo.save(original.module), zoo.save(make_target("llama", seed=9))
+    cases = [
+        (target, None, {}, "drafter=draft_model-"),
+        (target, drafted_by(other, 2), {}, "drafter=draft_model-"),
+        (target, spec, {"additional_config": {"npu_spec": {"fused": False}}}, "fused=True"),
+        (Checkpoint(target.path, other.module), spec, {}, "model="),
+    ]
+    with side(target, spec, "kv_producer", enforce_eager=True) as prefiller:
+        for seed, (model, drafter, options, term) in enumerate(cases):
+            if model is not target:
+                shutil.rmtree(target.path)
+                shutil.copytree(other.path, target.path)
+            with side(model, drafter, "kv_consumer", enforce_eager=True, **options) as decoder:
+                (prompt,) = prompts_of(20, seed=seed)
+                vllm_log.clear()
+                output = decoder.decode(prompt, prefiller.prefill(prompt), prefiller)
+                assert (list(output.token_ids), output.finish_reason) == ([], "error")
+                assert "both servers need" in vllm_log.text and term in vllm_log.text
+                assert_blocks_return(decoder)
+
+
+@on_nixl
+def test_without_a_connector_the_parameters_are_ignored(zoo, vllm_log):
+    target, prompts = zoo.target(), prompts_of(9)
+    with engine(target, enforce_eager=True) as llm:
+        params = greedy(4, extra_args={"kv_transfer_params": {"do_remote_prefill": True}})
+        assert_greedy(target, prompts, generate(llm, prompts, params))
+        assert "no KVConnector found" in vllm_log.text
+        with pytest.raises(VLLMValidationError, match="kv_transfer_params must be an object"):
+            generate(llm, prompts, greedy(extra_args={"kv_transfer_params": "yes"}))
+
+
+@on_nixl
+def test_a_side_channel_that_is_taken_is_an_error():
+    from vllm_npu_spec.connectors.nixl import check_port
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(ValueError, match="its own VLLM_NIXL_SIDE_CHANNEL_PORT"),
+    ):
+        check_port(*taken.getsockname())
+
+
+@on_nixl
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"kv_connector": "MooncakeConnectorV1"}, "own protocol.*--kv-transfer-config '{"),
+        ({"kv_connector": "LMCacheConnectorV1"}, "per-layer hook"),
+        ({"kv_connector_module_path": "mine"}, "connector mine."),
+        ({"kv_connector_extra_config": {"transfer_mode": "push"}}, "transfer_mode"),
+    ],
+)
+def test_refusals(fields, message):
+    (own,) = get_device().connectors
+    transfer = KVTransferConfig(**{"kv_connector": own, "kv_role": "kv_both"} | fields)
+    config = SimpleNamespace(kv_transfer_config=transfer)
+    with pytest.raises(ValueError, match=message):
+        configure_connector(config, get_device())
