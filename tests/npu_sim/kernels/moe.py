@@ -157,6 +157,22 @@ def _int4_product(x, weight, scale, correction):
     return (int8_product(x.int() - 8, values) * factors + correction).float()
 
 
+def _separate_products(inputs, weights, group_list, split_item):
+    require(split_item in (0, 1) and group_list is None, "needs split_item 0 or 1, no group_list")
+    require(len(inputs) == len(weights) <= 128, "needs a weight for each x, and at most 128")
+    require_floats(*inputs, *weights)
+    alike = all(w.is_contiguous() for w in weights) or all(w.T.is_contiguous() for w in weights)
+    require(alike, "the weights must all be transposed, or none")
+    for x, weight in zip(inputs, weights, strict=True):
+        require_contiguous(x=x)
+        fits = x.dim() == weight.dim() == 2 and x.shape[1] == len(weight)
+        require(fits, "needs x [M, K] and weight [K, N]")
+        require(max(weight.shape) < 65536, "K and N must be below 65536")
+    if inputs[0].is_meta:
+        return None
+    return [(x.float() @ w.float()).to(x.dtype) for x, w in zip(inputs, weights, strict=True)]
+
+
 @kernel("npu_grouped_matmul")
 def grouped_matmul(
     x,
@@ -170,6 +186,10 @@ def grouped_matmul(
     group_list_type,
     output_dtype,
 ):
+    if group_type == -1:
+        plain = not (bias or scale or per_token_scale) and output_dtype is None
+        require(plain, "npu-sim models group_type -1 only for floats, without a bias")
+        return _separate_products(x, weight, group_list, split_item)
     x, weight = _only(x, "x"), _only(weight, "weight")
     scale, per_token = _only(scale, "scale"), _only(per_token_scale, "per_token_scale")
     require(split_item in (2, 3) and group_type == 0, "needs split_item 2 or 3 and group_type 0")
