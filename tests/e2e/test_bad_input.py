@@ -34,8 +34,8 @@ def edited(zoo, checkpoint, **changes):
         (dict(pipeline_parallel_size=2), "pipeline parallelism. Start without"),
         (dict(kv_cache_dtype="fp8"), "dtype fp8. Start without --kv-cache-dtype"),
         (
-            dict(kv_transfer_config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}),
-            "KV connectors. Start without",
+            dict(kv_transfer_config={"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_both"}),
+            "vllm-ascend's own class.*--kv-transfer-config",
         ),
         (dict(runner="pooling", convert="embed"), "pooling models"),
         (dict(block_size=48), "no block size 48. Drop --block-size"),
@@ -55,9 +55,8 @@ def test_unsupported_options(zoo, options, message):
 @pytest.mark.parametrize(
     ("model_type", "architecture", "message"),
     [
-        ("gemma2", "Gemma2ForCausalLM", "the architecture.*Gemma.*It generates text with Llama"),
-        ("llava", "LlavaForConditionalGeneration", "multimodal models"),
-        ("qwen3_next", "Qwen3NextForCausalLM", "hybrid"),
+        ("gemma2", "Gemma2ForCausalLM", "a soft cap on attention scores.*Use another model"),
+        ("mamba2", "Mamba2ForCausalLM", "recurrent layers"),
     ],
 )
 def test_unsupported_models(zoo, model_type, architecture, message):

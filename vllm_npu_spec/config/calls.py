@@ -33,7 +33,6 @@ REFUSED_METHODS = {
     "pin_lora": LORA,
     "extend_kv_cache": "an extensible KV cache",
     "set_kv_cache_reclaimable": "an extensible KV cache",
-    "get_kv_connector_handshake_metadata": "KV connectors",
     "get_encoder_timing_stats": "multimodal models",
     "elastic_ep_execute": "elastic expert parallelism",
     "handle_ft_command": "fault tolerance",

@@ -73,7 +73,7 @@ def check_request(params: SamplingParams, config: VllmConfig | None = None) -> N
     if config is None:
         return
     if params.allowed_token_ids and params.bad_words:
-        _check_a_token_remains(params, getattr(config, "model_config", config))
+        _check_a_token_remains(params, config.model_config)
     if params.thinking_token_budget is not None and _ending_is_foreign(config):
         raise VLLMValidationError(
             "thinking_token_budget cannot be kept: the text that ends reasoning has a token "

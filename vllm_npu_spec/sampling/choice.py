@@ -65,6 +65,8 @@ class Choice:
     def draw_draft(
         self, rows: Tensor, variant: Variant, ranked: Tensor, ids: Tensor, positions: Tensor
     ) -> Tensor:
-        """[B]: a drafter's draw among its best tokens, with the noise that the target will get."""
+        """A drafter's draws among its best tokens, with the noise that the target will get."""
+        if len(ranked) > len(rows):  # A block drafter draws all of a row's drafts at once.
+            rows = rows[:, None].expand(-1, len(ranked) // len(rows)).flatten()
         settings, keys = self.settings(rows), self.keys(rows, positions)
         return sampling.draw_among(ranked, ids, settings, Variant.SHORTLIST in variant, keys)

@@ -8,9 +8,10 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.devices.graph import RoleParams
-from vllm_npu_spec.models.checks import check_architecture
+from vllm_npu_spec.models.checks import check_architecture, is_listed
+from vllm_npu_spec.models.standard import check_layers
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
-from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
+from vllm_npu_spec.spec_decode.proposer import CANDIDATES, Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 
@@ -21,7 +22,13 @@ class DraftModelProposer(Proposer):
 
     @classmethod
     def check(cls, config: VllmConfig) -> None:
-        check_architecture(config.speculative_config.draft_model_config)
+        draft = config.speculative_config.draft_model_config
+        check_architecture(draft)
+        if draft.is_hybrid:
+            raise ValueError(
+                f"vllm-npu-spec cannot roll back a draft model's recurrent state, so {draft.model} "
+                "cannot draft. Use mtp, a head, ngram, or a draft model that has only attention."
+            )
 
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         draft = config.speculative_config.draft_model_config
@@ -30,6 +37,8 @@ class DraftModelProposer(Proposer):
             prefix="draft_model",
             load_config=get_draft_load_config(config),
         )
+        check_layers(self.model, draft, config)
+        self.plain_head = is_listed(draft) and hasattr(self.model, "lm_head")
         self.forward = Forward(self.model, "draft", config, rows)
 
     def propose(
@@ -42,7 +51,6 @@ class DraftModelProposer(Proposer):
         hidden = hidden[batch.extended.starts[:-1] + verified.last + 1]
 
         drafts, computed = list[Tensor](), verified.computed
-        head = self.model.logits_processor, self.model.lm_head
         for step in range(drafting.num_drafts):
             if step:
                 later = ends.plus(step, more_slack=batch.k)
@@ -50,5 +58,15 @@ class DraftModelProposer(Proposer):
                     batch, batch.single, computed + step, later, params
                 )
                 hidden = self.forward(meta, drafts[-1])
-            drafts.append(drafting.pick(self.model, *head, hidden, computed + (step + 1)))
+            drafts.append(self._pick(drafting, hidden, computed + (step + 1)))
         return Drafts.full(drafts, computed)
+
+    def _pick(self, drafting: Drafting, hidden: Tensor, positions: Tensor) -> Tensor:
+        model = self.model
+        if self.plain_head:
+            return drafting.pick(model, model.logits_processor, model.lm_head, hidden, positions)
+        # Another model may scale its states, add a bias or use its embedding layer instead.
+        logits = model.compute_logits(hidden)
+        if drafting.draw is None:
+            return logits.argmax(-1)
+        return drafting.draw(*logits.topk(min(CANDIDATES, logits.shape[1])), positions)
