@@ -79,7 +79,10 @@ def _best(logits: Tensor, lm_head: VllmModule, count: int) -> tuple[Tensor, Tens
     count = min(count, logits.shape[1], vocab)
 
     def top(values: Tensor) -> tuple[Tensor, Tensor]:
-        return values.max(1, keepdim=True) if count == 1 else values.topk(count)
+        if count > 1:
+            return values.topk(count)
+        highest, places = values.max(1)
+        return highest[:, None], places[:, None]
 
     ranked, ids = top(logits)
     if lm_head.tp_size > 1:  # Float32 holds a token id exactly, so one collective carries both.

@@ -1,0 +1,259 @@
+"""DFlash and DSpark heads in every format draft what a cache-free reference drafts."""
+
+import copy
+import re
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from tests.e2e.drafts import (
+    assert_best_drafts,
+    assert_drafts_are_drawn,
+    assert_drafts_match,
+    forced_acceptance,
+    watch_drafts,
+)
+from tests.e2e.engine import (
+    BLOCK,
+    DEVICE,
+    assert_greedy,
+    counters,
+    drafted_by,
+    engine,
+    generate,
+    greedy,
+    logits_along,
+    prompts_of,
+    run,
+    stats_of,
+    worker_of,
+)
+from tests.e2e.test_bad_input import configure
+from tests.e2e.test_real_files import assert_recorded_drafts, cached_target  # noqa: F401
+from tests.e2e.traffic import Traffic
+from tests.e2e.w8a8 import assert_drafts_are_best, small_engine
+from tests.models import block_heads as heads
+from tests.models.block_heads import FULL, SLIDING
+from tests.models.quantized import Source, mixed, modelslim
+from tests.models.zoo import Checkpoint
+from tests.real_files.heads import NEW_TOKENS
+from tests.real_files.sources import FILES, recorded
+from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+# The longest takes two chunks, and its blocks of drafts cross the end of a page.
+PROMPTS = prompts_of(1, 11, 120)
+HEADS = {
+    "z-lab": ("dflash", heads.z_lab),
+    "z-lab-sliding": (
+        "dflash",
+        partial(heads.z_lab, layer_types=(SLIDING, FULL), causal=(True, False)),
+    ),
+    "deepspec": ("dspark", heads.deepspec),
+    "deepspec-dflash": ("dspark", partial(heads.deepspec, markov_rank=0)),
+    "speculators-dflash": (
+        "dflash",
+        partial(heads.speculators, method="dflash", from_anchor=True, non_causal=True),
+    ),
+    "speculators-dspark": ("dspark", partial(heads.speculators, method="dspark")),
+}
+SAMPLED = SamplingParams(temperature=1.3, top_p=0.9, seed=5, max_tokens=5, ignore_eos=True)
+
+
+def with_head(zoo, target, name, k, lesson=None, **more):
+    """The speculative config, and the head's reference."""
+    method, make = HEADS[name]
+    head = make(zoo, target, lesson=lesson) if lesson else make(zoo, target)
+    return drafted_by(head, k, method, **more), partial(head.module.drafts, target.module)
+
+
+def assert_sampled_drafts(llm, reference, k):
+    histories = watch_drafts(llm, prompts_of(9, 3, seed=2), SAMPLED)
+    states = [state for history in histories for state in history]
+    assert any(drafts != reference(text, k) for text, drafts in states)
+    for text, drafts in states:
+        assert_drafts_are_drawn(text, drafts, partial(logits_along, reference), SAMPLED)
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "k", "options"),
+    [
+        ("z-lab", "llama", 3, {}),
+        ("deepspec", "qwen3", 3, {}),
+        slow("speculators-dflash", "llama", 3, {}),
+        slow("speculators-dspark", "qwen3_moe", 3, {"async_scheduling": False}),
+        slow("z-lab-sliding", "mistral", 2, {"enforce_eager": True}),
+        slow("deepspec-dflash", "deepseek", 1, {}),
+        slow("z-lab", "deepseek", 3, {"additional_config": {"npu_spec": {"fused": False}}}),
+        slow("speculators-dspark", "llama", 3, {"tensor_parallel_size": 2}),
+    ],
+)
+def test_drafts_after_every_accepted_count(zoo, name, family, k, options):
+    target = zoo.target(family)
+    spec, reference = with_head(zoo, target, name, k, **forced_acceptance(k))
+    with engine(target, spec, [4], max_num_batched_tokens=64, **options) as llm:
+        assert_drafts_match(watch_drafts(llm, PROMPTS, greedy(20)), reference, k)
+        assert_sampled_drafts(llm, reference, k)
+    if name == "z-lab":  # The comparison is fine enough to show a causal mask.
+        flawed = copy.deepcopy(reference.func.__self__)
+        flawed.causal = True, True
+        assert flawed.drafts(target.module, PROMPTS[1], k) != reference(PROMPTS[1], k)
+
+
+@pytest.mark.parametrize(("name", "k"), [slow("z-lab", 3), ("deepspec", 3), slow("z-lab", 15)])
+def test_a_trained_head_is_accepted_in_one_replay_that_reads_nothing(zoo, monkeypatch, name, k):
+    target, (prompt,) = zoo.target(), prompts_of(9)
+    length = (k + 1) * (k + 2) // 2 + k + 2  # for one step with each accepted count, and another
+    spec, reference = with_head(zoo, target, name, k, lesson=(prompt, length, k))
+    with engine(target, spec, [1]) as llm:
+        assert_drafts_match(watch_drafts(llm, [prompt], greedy(length)), reference, k)
+        traffic = Traffic(worker_of(llm), monkeypatch)
+        assert_greedy(target, [prompt], generate(llm, [prompt], greedy(length)))
+    steady = traffic.steps[1:]
+    assert {step.replays for step in steady} == {1}
+    assert not [read for step in steady for read in step.reads]
+    assert all(step.launched_ahead for step in steady)
+    assert {count for step in steady for count in step.accepted or ()} == set(range(k + 1))
+
+
+@pytest.mark.parametrize("name", ["z-lab", slow("deepspec")])
+def test_rides_prefix_hits_preemption_grammars_and_the_length_limit(zoo, name):
+    target, limit = zoo.target(), 2 * BLOCK
+    spec, reference = with_head(zoo, target, name, 3)
+    sizes = dict(max_model_len=limit, max_num_batched_tokens=64, max_num_seqs=16)
+
+    def assert_right(llm, prompts, params):
+        histories = watch_drafts(llm, prompts, params)
+        texts = [history[-1][0] for history in histories]
+        outputs = [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
+        assert_greedy(target, prompts, outputs)
+        assert_best_drafts([[state for state in h if state[1]] for h in histories], reference, 3)
+
+    with engine(target, spec, [16], num_gpu_blocks_override=5, **sizes) as llm:
+        assert_right(llm, prompts_of(2, 4, 5, 15), greedy(3))
+        (text,) = prompts_of(BLOCK + 1, seed=1)
+        assert_right(llm, [text], greedy(3))
+        assert_right(llm, [text, [*text[:BLOCK], 7, 8]], greedy(3))
+        assert run(llm, [text], greedy(1))[0].num_cached_tokens == BLOCK
+        stats = stats_of(llm)
+        assert stats["prefill_replays"] == stats["prefill_steps"]
+
+        # Each soon needs a second page, and there are four in all.
+        assert_right(llm, prompts_of(*[BLOCK - 9] * 3, seed=3), greedy(12))
+        (preemptions,) = (m for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+        assert preemptions.value > 0
+
+        grammar = StructuredOutputsParams(regex="[a-z]{6}")
+        (result,) = run(llm, [[1, 2]], greedy(9, ignore_eos=False, structured_outputs=grammar))
+        assert re.fullmatch("[a-z]{6}", result.outputs[0].text)
+
+        prompts = prompts_of(limit - 3, seed=4)
+        outputs = generate(llm, prompts, greedy(9))
+        assert len(outputs[0]) == 3
+        assert_greedy(target, prompts, outputs)
+        assert stats_of(llm)["replays"] == stats_of(llm)["decode_steps"]
+
+
+@pytest.mark.slow
+def test_adaptive_drafting_keeps_the_context_while_it_drafts_nothing(zoo, monkeypatch):
+    choices = iter([3, 0, 0, 3, 1, 0, 1, 3] * 9)
+    monkeypatch.setattr(AdaptiveDrafting, "choose", lambda *args, **kwargs: next(choices))
+    target, adaptive = zoo.target(), {"npu_spec": {"adaptive": True}}
+    spec, reference = with_head(zoo, target, "z-lab", 3, **forced_acceptance(3))
+    with engine(target, spec, [2], additional_config=adaptive) as llm:
+        histories = watch_drafts(llm, PROMPTS[:2], greedy(20))
+        assert counters(llm)[1][0] > 0
+    states = [state for history in histories for state in history]
+    assert {len(drafts) for _, drafts in states} == {0, 1, 3}
+    for k in (1, 3):
+        assert_best_drafts([[state for state in states if len(state[1]) == k]], reference, k)
+
+
+@pytest.mark.slow
+def test_a_float_head_on_a_w8a8_target(zoo):
+    target = modelslim(Source(zoo, zoo.target("qwen3")), mixed)
+    spec, reference = with_head(zoo, target, "z-lab", 3)
+    with small_engine(target, spec) as llm:
+        assert_drafts_are_best(llm, reference, 3)
+
+
+@pytest.mark.slow
+def test_a_mask_embedding_in_a_file_of_its_own(zoo):
+    target = zoo.target()
+    spec, _ = with_head(zoo, target, "z-lab", 3)
+    head, vector = heads.make(target, 7), torch.linspace(-1, 1, 128)
+    torch.save(vector, f"{spec['model']}/mask_embedding.pt")
+    head.embed_tokens = copy.deepcopy(target.module.model.embed_tokens)
+    head.embed_tokens.weight.data[heads.MASK] = vector
+    with engine(target, spec, [1]) as llm:
+        histories = watch_drafts(llm, [PROMPTS[1]], greedy(4, allowed_token_ids=[5, 6]))
+    assert_best_drafts(histories, partial(head.drafts, target.module), 3)
+
+
+@pytest.mark.parametrize("name", ["speculators-dflash", slow("speculators-dspark")])
+@pytest.mark.usefixtures("cached_target")
+def test_a_head_that_speculators_saved(name):
+    """As in `vllm serve HEAD`: the head names its target, its method and its K."""
+    sizes = {"compilation_config": {"cudagraph_capture_sizes": [4]}}
+    with small_engine(Checkpoint(str(FILES / name), None), **sizes) as llm:
+        for request in recorded(name)["requests"]:
+            prompt, token = request["prompt"], request["token"]
+            (history,) = watch_drafts(llm, [prompt], greedy(NEW_TOKENS, allowed_token_ids=[token]))
+            by_count = {len(text) - len(prompt): drafts for text, drafts in history}
+            counts = [count for count in by_count if count <= NEW_TOKENS]  # The device runs ahead.
+            assert len(counts) >= 2
+            for count in counts:
+                assert_recorded_drafts(by_count[count], request["steps"][count - 1])
+        assert stats_of(llm)["replays"] > 0
+
+
+@pytest.mark.parametrize(("family", "k"), [("llama", 15), ("deepseek", 7), ("deepseek", 8)])
+def test_only_mla_on_ascend_gives_up_overlap_for_a_large_k(zoo, family, k):
+    spec, _ = with_head(zoo, zoo.target(family), "z-lab", k)
+    config = configure(zoo.target(family), speculative_config=spec)
+    assert config.scheduler_config.async_scheduling == ("npu" not in DEVICE or k != 8)
+
+
+def dflash_config(**changes):
+    return {"dflash_config": {"mask_token_id": 258, "target_layer_ids": [0, 1]} | changes}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("deepspec", {"markov_head_type": "rnn"}, "no dspark head with markov_head_type='rnn'"),
+        ("deepspec", {"mask_token_id": 259}, "no valid mask_token_id. Add"),
+        ("deepspec", {"target_layer_ids": [0, 2]}, r"layer ids \[1, 3\], and the target has 2"),
+        ("z-lab", dflash_config(attention_sink_bias=True), "with attention_sink_bias=True"),
+        ("z-lab", dflash_config(target_layer_ids=None), "no valid target_layer_ids"),
+        ("z-lab", {"vocab_size": 300}, "made for another target"),
+        slow("z-lab", {"architectures": ["DFlash2DraftModel"]}, "architecture DFlash2DraftModel"),
+    ],
+)
+def test_variants_and_misfits_are_refused(zoo, name, changes, message):
+    method, make = HEADS[name]
+    spec = drafted_by(make(zoo, zoo.target(), changes=changes), 3, method)
+    with pytest.raises(ValueError, match=message):
+        configure(zoo.target(), speculative_config=spec)
+
+
+@pytest.mark.parametrize("draft_size", [None, 2])
+def test_context_parallelism_is_refused(zoo, draft_size):
+    target = zoo.target("deepseek")
+    spec, _ = with_head(zoo, target, "z-lab", 3, draft_decode_context_parallel_size=draft_size)
+    parallel = dict(tensor_parallel_size=2, decode_context_parallel_size=2)
+    with pytest.raises(ValueError, match="Drop --decode-context-parallel-size"):
+        configure(target, speculative_config=spec, **parallel)
+
+
+@pytest.mark.slow
+def test_a_head_without_its_markov_weights_is_refused(zoo):
+    spec, _ = with_head(zoo, zoo.target(), "deepspec", 3)
+    tensors = load_file(file := f"{spec['model']}/model.safetensors")
+    save_file({name: x for name, x in tensors.items() if "markov_w2" not in name}, file)
+    with pytest.raises(ValueError, match=r"lacks model\.markov_head"), engine(zoo.target(), spec):
+        pass
