@@ -22,7 +22,7 @@ def check_head(spec: SpeculativeConfig, layers: Sequence[int] = ()) -> None:
             "Use a head that was trained for this target."
         )
 
-    head = draft.hf_config
+    head = draft.hf_text_config
     hidden = getattr(head, "target_hidden_size", None) or head.hidden_size
     if hidden != target.get_hidden_size():
         raise misfit(f"it takes a hidden size of {hidden}, not {target.get_hidden_size()}")

@@ -52,6 +52,8 @@ def loaded_part() -> str:
     for frame in _frames():
         if "Experts" in frame.f_code.co_qualname:
             return EXPERTS
-        if (_file(frame.f_code.co_filename) or "").startswith(("state/", "sampling/")):
+        if (_file(frame.f_code.co_filename) or "").startswith(
+            ("state/", "sampling/", "attention/cache")
+        ):
             return REQUESTS
     return WEIGHTS

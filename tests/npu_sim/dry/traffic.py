@@ -79,6 +79,12 @@ class Meter:
         kv = len(indices) * min(indices.shape[-1], self.context) * a_token
         return Traffic(size(named["query"], named["query_rope"], indices, result) + kv, kv=kv)
 
+    def _npu_recurrent_gated_delta_rule(self, named: dict, result) -> Traffic:
+        """It reads a state for each request, and writes one for each token."""
+        places = len(named["actual_seq_lengths"]) + len(named["value"])
+        others = [value for name, value in named.items() if name != "state"]
+        return Traffic(size(others, result) + places * size(named["state"][0]))
+
     def _npu_scatter_pa_kv_cache(self, named: dict, result) -> Traffic:
         return Traffic(2 * size(named["key"], named["value"]) + size(named["slot_mapping"]))
 
