@@ -11,6 +11,7 @@ from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.attention.stateful import stateful_layers
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.layers.packing import pack_weights
+from vllm_npu_spec.models.qkv import split_projections
 from vllm_npu_spec.models.standard import check_layers
 from vllm_npu_spec.quantization.rotation import fold_rotation
 from vllm_npu_spec.runner.step import Step
@@ -56,6 +57,7 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
         models.append(proposer.model)
     for head in models[1:]:
         fold_rotation(config, target, head)
+    split_projections(device.kernels, models)
     pack_weights(device.kernels, models, config.model_config)
 
     synthetic = spec and spec.rejection_sample_method == "synthetic"

@@ -116,6 +116,9 @@ class Meter:
         return Traffic(weights + scales + self._local(x, rows), weights)
 
     def _npu_grouped_matmul(self, named: dict, result) -> Traffic:
+        if named["group_type"] == -1:
+            weights = size(named["weight"])
+            return Traffic(weights + size(named["x"], result), weights=weights)
         x, rows = named["x"][0], (named["per_token_scale"], result)
         return self._grouped(x, named["weight"], named["scale"], rows)
 

@@ -138,6 +138,7 @@ PROBES = (
         ("indexer", "sparse_attention"),
     ),
     Probe("fused", "attention_output", "attention fills the layer's output", NO_FUSED, PAGED),
+    Probe("fused", "split_linear", "queries, keys and values from one matmul", NO_FUSED),
     Probe("fused", "absorbed_mla", "MLA decode with its matmuls by head", NO_FUSED, ("mla",)),
     Probe("fused", "latent_rope", "MLA's interleaved rope", NO_FUSED),
     Probe("fused", "latent_store", "MLA's norm, rope and KV write in one", NO_FUSED),

@@ -1,5 +1,7 @@
 """The kernel interface on torch_npu's operators."""
 
+from collections.abc import Sequence
+
 import torch
 import torch_npu
 from torch import Tensor
@@ -27,9 +29,12 @@ from vllm_npu_spec.devices.kernels import (
     Latents,
     PagedAttention,
     Routing,
+    SplitLinear,
 )
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
 from vllm_npu_spec.devices.sparse import SparseAttention
+
+UNGROUPED = -1  # the `group_type` of a matmul whose inputs and outputs are separate tensors
 
 
 class AscendKernels(Kernels):
@@ -60,11 +65,18 @@ class AscendKernels(Kernels):
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         # Slack rows reach past a request's keys, into what a block's last owner left. A masked
         # NaN among the values would still spread, as 0 * NaN. In MLA the key is the value too.
-        if key.shape[-1] > value.shape[-1]:
+        latent = key.shape[-1] > value.shape[-1]
+        if latent:
             key = key.nan_to_num()
+        if latent or not self.needs_cleared_values(value.dtype):
+            value = value.nan_to_num()
         torch_npu.npu_scatter_pa_kv_cache(
-            key.contiguous(), value.nan_to_num().contiguous(), *cache, slots, cache_mode="Norm"
+            key.contiguous(), value.contiguous(), *cache, slots, cache_mode="Norm"
         )
+
+    def needs_cleared_values(self, dtype: torch.dtype) -> bool:
+        """In float16 even a rejected draft can overflow, so there each write is made finite."""
+        return self.fused and dtype != torch.float16
 
     def causal_attention(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float
@@ -109,6 +121,14 @@ class AscendKernels(Kernels):
             head,
             mrope_section=[0, 0, 0],
             rotary_mode="half" if neox else "interleave",
+        )
+
+    def pack_split_linear(self, weights: Sequence[Tensor]) -> SplitLinear | None:
+        if not self.fused:
+            return None
+        columns = [weight.T for weight in weights]
+        return lambda x: torch_npu.npu_grouped_matmul(
+            [x.contiguous()] * len(columns), columns, split_item=0, group_type=UNGROUPED
         )
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

@@ -66,7 +66,7 @@ def test_qwen3_32b_with_eagle3_at_tp4(tmp_path, capsys, monkeypatch):
     assert memory["peaks"]["serving"] <= memory["allowed"] < memory["card"] == 64 * GIB
 
     assert (decode["requests"], decode["tokens"], decode["task_updates"]) == (16, 64, 3 + 3)
-    assert decode["launches_a_layer"] == 15
+    assert decode["launches_a_layer"] == 14
     assert decode["collectives_a_layer"] == 2 and launches_of(decode, "npu_swiglu") == 3 + 3
     assert decode["sampler_passes"] == pytest.approx(0.5, abs=0.01)  # an argmax of 16-bit logits
     assert 1 < decode["bytes"] / sum(decode["floor"].values()) < 1.15
