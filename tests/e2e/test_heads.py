@@ -27,6 +27,7 @@ PROMPTS = prompts_of(2, 11, 70)
 HEADS = {
     "eagle": ("eagle", "llama", 2, heads.original_eagle),
     "eagle-no-bias": ("eagle", "llama", 2, partial(heads.original_eagle, bias=False)),
+    "eagle-qwen2": ("eagle", "qwen2", 2, heads.original_eagle_for_qwen2),
     "eagle3": ("eagle3", "llama", 8, heads.original_eagle3),
     "specforge": ("eagle3", "qwen3_moe", 4, heads.specforge),
     "speculators": ("eagle3", "qwen3", 4, heads.speculators),

@@ -54,11 +54,25 @@ GEMMA_ROPES = {
     "sliding_attention": dict(rope_type="default", rope_theta=1e4),
     "full_attention": dict(rope_type="linear", rope_theta=1e6, factor=8.0),
 }
+# With 16 heads, ReLU seldom leaves two keys with a score of exactly 0.
+SPARSE = dict(GROUPED_MOE, **MLA, index_topk=16, index_n_heads=16, rms_norm_eps=1e-6)
 FAMILIES = {
     "llama": ("LlamaConfig", dict(head_dim=64)),
     "qwen2": ("Qwen2Config", dict(num_attention_heads=2, num_key_value_heads=1)),
     "qwen3": ("Qwen3Config", dict(head_dim=64, tie_word_embeddings=True)),
     "mistral": ("MistralConfig", dict(head_dim=64, sliding_window=12)),
+    "deepseek_v32": ("DeepseekV32Config", SPARSE),
+    "glm5": (
+        "GlmMoeDsaConfig",
+        dict(
+            SPARSE,
+            n_group=1,
+            qk_nope_head_dim=192,
+            v_head_dim=256,
+            num_hidden_layers=3,
+            indexer_types=["full", "full", "shared"],
+        ),
+    ),
     "qwen3_moe": ("Qwen3MoeConfig", dict(MOE, head_dim=64, num_experts=8)),
     "glm4_moe": (
         "Glm4MoeConfig",

@@ -24,13 +24,15 @@ def check_target(config: VllmConfig, device: Device) -> None:
             f"vLLM's {model.architecture} does not return the inner hidden states that a head "
             f"for {spec.method} reads. Use draft_model, eagle or ngram."
         )
-    if config.model_config.dtype not in device.dtypes:
+    if model.dtype not in device.dtypes:
         names = " or ".join(str(dtype).removeprefix("torch.") for dtype in device.dtypes)
         raise ValueError(
-            f"The {device.name} device cannot run {config.model_config.dtype}. "
-            f"Set --dtype to {names}."
+            f"The {device.name} device cannot run {model.dtype}. Set --dtype to {names}."
         )
-    check_shape(config.model_config, config, device)
+    if (length := device.usable_length(model.max_model_len)) < model.max_model_len:
+        logger.info("--max-model-len becomes %d, which leaves attention room for drafts.", length)
+        model.max_model_len = length
+    check_shape(model, config, device)
 
 
 def check_shape(model: ModelConfig, config: VllmConfig, device: Device) -> None:

@@ -25,7 +25,10 @@ class DeepseekV2ForCausalLM(DeepseekV3ForCausalLM):
 class KimiK25ForConditionalGeneration(TextOnly, SupportsEagle3):
     decoder = DeepseekV3ForCausalLM
     hf_to_vllm_mapper = TextOnly.hf_to_vllm_mapper | WeightsMapper(
-        orig_to_new_prefix={"language_model.layers.": "language_model.model.layers."}
+        orig_to_new_prefix={
+            "language_model.layers.": "language_model.model.layers.",
+            "language_model.model.blocks.": "language_model.model.layers.",  # by transformers
+        }
     )
 
     def set_aux_hidden_state_layers(self, layers: tuple[int, ...]) -> None:
