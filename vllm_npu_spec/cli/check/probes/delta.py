@@ -16,6 +16,7 @@ from vllm_npu_spec.cli.check.probes.compare import (
     randn,
     remark,
 )
+from vllm_npu_spec.cli.check.probes.requests import Requests
 from vllm_npu_spec.devices.delta import DeltaInputs
 from vllm_npu_spec.devices.span import Layout
 
@@ -90,6 +91,13 @@ def delta_float32_state() -> str:
     if DEVICE.kernels.delta_state_dtype(torch.float32, DTYPE) is torch.float32:
         return error
     return f"refused, so it is kept in bfloat16; {error}"
+
+
+def wide_heads() -> str:
+    """Of the attention layers between the delta nets. Ascend's pages disagree on this size."""
+    mixed = Requests([1, 4, 70], [130, 260, 70], heads=12, head_size=256)
+    decodes = Requests([4] * 3, [130, 4, 300], slack=3, heads=12, head_size=256)
+    return remark(mixed.compare(), decodes.compare())
 
 
 def plain_delta() -> str:
