@@ -20,7 +20,7 @@ DEVICE = os.environ["TEST_DEVICE"]
 DTYPE = os.environ.get("TEST_DTYPE", "float32")
 EXACT = DTYPE == "float32"
 BLOCK = 128 if "npu" in DEVICE else 32
-WITH_MTP = ("deepseek", "glm4_moe", "glm5")
+WITH_MTP = ("qwen3_5_moe", "deepseek", "glm4_moe", "glm5")
 VARIANTS = 4 if "npu" in DEVICE else 3  # graphs for each size and K, with a tiny vocabulary
 
 

@@ -44,8 +44,11 @@ class Zoo:
 
     def _with_mtp(self, family, trained=False, **changes):
         """Return the checkpoint and its MTP module's reference."""
+        from tests.models.hybrid import HYBRIDS, hybrid_with_mtp
         from tests.models.mtp import save_with_mtp
 
+        if family in HYBRIDS:
+            return hybrid_with_mtp(self, family, trained, **changes)
         return save_with_mtp(self, family, trained, **changes)
 
     @torch.no_grad()
