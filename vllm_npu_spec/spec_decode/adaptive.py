@@ -31,9 +31,9 @@ class Timing:
 
 
 class AdaptiveDrafting:
-    """Evidence fades towards a hopeful prior, so a drafter that was given up is tried again.
+    """Measured acceptance decays towards `PRIOR`, so a drafter that was turned off is retried.
 
-    The dearer a try, the higher the hope must climb first, so tries cost a few percent at most.
+    The more a retry costs, the longer we wait before making one, so retries cost a few percent.
     """
 
     def __init__(self, choices: tuple[int, ...]) -> None:
