@@ -181,11 +181,6 @@ def mixed(name):
     return "W8A8" if "self_attn" in name else "W8A8_DYNAMIC"
 
 
-def w4a8(name):
-    """And of those for W4A8."""
-    return "W4A8_DYNAMIC" if ".experts." in name else mixed(name)
-
-
 def modelslim(source, kind_of, bits_in_int64=False, old_exporter=False, ranks=one_rank, **extra):
     """`kind_of(name)` gives a linear layer's scheme, and `extra` joins the description."""
     tensors, kinds = source.tensors, {}
