@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.e2e.engine import DEVICE
-from tests.e2e.server import serve
+from tests.e2e.server import REQUEST_SECONDS, serve
 
 MODEL = "examples/smollm2-135m-eagle3"
 QUESTION = [{"role": "user", "content": "Explain in a few sentences why the sky is blue."}]
@@ -54,6 +54,8 @@ def test_chat_streams_and_reports_acceptance(server):
     )
     first, second, third = server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total")
     assert first >= second >= third and second > 0
+    (drafts,), steps = server.metric("vllm:spec_decode_num_drafts_total"), server.steps()
+    assert steps["replayed"] >= drafts and set(steps) <= {"replayed", "eager_prefill"}
 
 
 def test_a_streamed_completion_with_echo_and_logprobs(server):
@@ -94,3 +96,21 @@ def test_only_the_worker_uses_the_npu(server, folder):
     assert worker["task_updates"] == per_replay * worker["replays"] > 0
     assert worker["calls"]["npu_fused_infer_attention_score_v2"] > worker["task_updates"]
     assert worker["aten_ops_checked"] > 0
+
+
+def test_sigterm_ends_eight_open_streams_and_the_server(server):
+    """Last, as it stops the server."""
+    streams = [
+        chat(server, stream=True, max_tokens=200, extra_body={"ignore_eos": True}) for _ in range(8)
+    ]
+    next(streams[0])
+    server.process.terminate()
+    ends = []
+    for stream in streams:
+        try:
+            *_, last = stream
+            ends.append(last.choices[0].finish_reason)
+        except openai.APIError as error:  # A stream that hangs ends in its client's timeout.
+            ends.append("error" if type(error) is openai.APIError else repr(error))
+    assert set(ends) <= {"error", "abort"}
+    assert server.process.wait(REQUEST_SECONDS) == 0

@@ -82,11 +82,11 @@ def _divides(model: ModelConfig, ranks: int) -> bool:
 
 
 def on_drafter_ranks(config: VllmConfig) -> VllmConfig:
-    """The config with the drafter's tensor-parallel size."""
-    config = copy.copy(config)
-    config.parallel_config = copy.copy(config.parallel_config)
-    size = config.speculative_config.draft_parallel_config.tensor_parallel_size
-    config.parallel_config.tensor_parallel_size = size
+    """The config with the drafter's own parallelism: a dense one has no experts to spread."""
+    config, own = copy.copy(config), config.speculative_config.draft_parallel_config
+    parallel = config.parallel_config = copy.copy(config.parallel_config)
+    parallel.tensor_parallel_size = own.tensor_parallel_size
+    parallel.enable_expert_parallel = own.enable_expert_parallel
     return config
 
 

@@ -1,0 +1,121 @@
+"""A drafter with a shorter context or fewer ranks than its target costs the server nothing."""
+
+from functools import partial
+
+import pytest
+
+from tests.e2e.drafts import assert_best_drafts, forced_acceptance, watch_drafts
+from tests.e2e.engine import (
+    assert_greedy,
+    drafted_by,
+    engine,
+    generate,
+    greedy,
+    logits_of,
+    prompts_of,
+)
+from tests.e2e.steps import assert_acceptance_is_due
+from tests.e2e.test_bad_input import configure, edited
+from tests.models import heads
+from tests.models.targets import MAX_POSITIONS
+
+LIMIT = 40
+TP = {"tensor_parallel_size": 2}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": LIMIT // 2}
+# As in SmolLM2-135M, neither number divides over two ranks.
+ODD = dict(num_attention_heads=9, num_key_value_heads=3, hidden_size=288)
+
+
+def short_drafter(zoo, kind):
+    """The target, and the speculative config."""
+    target = zoo.target(num_hidden_layers=4)
+    if kind == "mtp":
+        spec = {"method": "mtp", "num_speculative_tokens": 3, "max_model_len": LIMIT}
+        return zoo.with_mtp("deepseek")[0], spec
+    if kind == "yarn head":
+        return target, drafted_by(heads.specforge(zoo, target, rope_scaling=YARN), 3, "eagle3")
+    if kind == "head's setting":
+        return target, drafted_by(heads.specforge(zoo, target), 3, "eagle3", max_model_len=LIMIT)
+    if kind == "model's setting":
+        return target, drafted_by(target, 3, max_model_len=LIMIT)
+    short = edited(zoo, target, max_position_embeddings=LIMIT)
+    return target, drafted_by(target, 3, model=short)
+
+
+@pytest.mark.parametrize("asked", [None, -1, 200])
+@pytest.mark.parametrize(
+    "kind", ["model's config", "model's setting", "head's setting", "yarn head", "mtp"]
+)
+def test_the_server_keeps_its_context(zoo, kind, asked):
+    target, spec = short_drafter(zoo, kind)
+    config = configure(target, speculative_config=spec, max_model_len=asked)
+    assert config.model_config.max_model_len == (200 if asked == 200 else MAX_POSITIONS)
+
+
+@pytest.mark.parametrize(
+    "kind", ["model's config", pytest.param("yarn head", marks=pytest.mark.slow)]
+)
+def test_text_past_the_drafters_limit_is_the_targets(zoo, kind, plugin_log):
+    target, spec = short_drafter(zoo, kind)
+    prompts = prompts_of(LIMIT - 20, 300)
+    with engine(target, spec, batch_sizes=[2]) as llm:
+        outputs = generate(llm, prompts, greedy(40))
+    assert [len(output) for output in outputs] == [40, 20]  # The second ends at the target's limit.
+    assert_greedy(target, prompts, outputs)
+    assert f"stays 320 after all. Past the drafter's {LIMIT} tokens" in plugin_log.text
+    if kind == "model's config":
+        within = [step for step in llm.steps if len(step.text) + 3 <= LIMIT]
+        assert sum(step.accepted for step in within) >= 9
+        assert_acceptance_is_due(within, partial(logits_of, target.module))
+
+
+def test_a_drafter_that_divides_is_sharded_whatever_was_asked(zoo, plugin_log):
+    target = zoo.target(num_key_value_heads=1)
+    alone = dict(draft_tensor_parallel_size=1, draft_decode_context_parallel_size=1)
+    spec = drafted_by(heads.original_eagle(zoo, target), 2, "eagle", **alone)
+    config = configure(target, speculative_config=spec, decode_context_parallel_size=2, **TP)
+    assert config.speculative_config.draft_parallel_config.tensor_parallel_size == 2
+    assert config.speculative_config.draft_decode_context_parallel_size == 2
+    assert "sharded like the target, over 2 ranks" in plugin_log.text
+
+
+def test_what_cannot_be_replicated_is_refused(zoo):
+    target = zoo.target(num_key_value_heads=1)
+    spec = drafted_by(zoo.target(**ODD), 2, draft_tensor_parallel_size=1)
+    with pytest.raises(ValueError, match=r"does not divide over 2 ranks.*--decode-context"):
+        configure(target, speculative_config=spec, decode_context_parallel_size=2, **TP)
+    with pytest.raises(ValueError, match=r"does not divide over 2 ranks.*with experts"):
+        spec |= {"model": zoo.target("qwen3_moe", **ODD).path}
+        configure(target, speculative_config=spec, **TP)
+
+
+def draft_heads(worker):
+    layers = worker.runner.step.proposer.model.model.layers
+    return layers[0].self_attn.num_heads
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sharded head", "replicated head", "replicated model"])
+def test_drafts_with_a_draft_tensor_parallel_size_of_1(zoo, kind, monkeypatch):
+    target = zoo.target("qwen3_moe" if kind == "replicated model" else "llama")
+    if kind == "replicated model":
+        drafter, method, num_heads = zoo.target(**ODD), "draft_model", 9
+
+        def reference(text, k, choose=lambda logits: logits.argmax()):
+            for _ in range(k):
+                text = [*text, int(choose(logits_of(drafter.module, text, [0])[0]))]
+            return text[-k:]
+    else:  # Without a bias, the head uses the target's embedding as well as its output layer.
+        if kind == "replicated head":
+            monkeypatch.setitem(heads.SHAPE, "num_attention_heads", 1)
+            monkeypatch.setitem(heads.SHAPE, "head_dim", 64)
+        drafter, method, num_heads = heads.original_eagle(zoo, target, bias=False), "eagle", 1
+        reference = partial(drafter.module.drafts, target.module)
+    spec = drafted_by(drafter, 3, method, draft_tensor_parallel_size=1, **forced_acceptance(3))
+    experts = {"enable_expert_parallel": kind == "replicated model"}
+    with engine(target, spec, batch_sizes=[2], **TP, **experts) as llm:
+        histories = watch_drafts(llm, prompts_of(5, 30), greedy(16))
+        assert llm.collective_rpc(draft_heads) == [num_heads] * 2
+        for stats in llm.collective_rpc("graph_stats"):
+            assert stats["replays"] == stats["decode_steps"] > 0
+    assert_best_drafts(histories, reference, 3)

@@ -1,0 +1,102 @@
+"""When `vllm serve` cannot start, the last line of its log says why."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from tests.e2e.engine import DEVICE, DTYPE, drafted_by
+from tests.e2e.server import START_SECONDS, launch
+from tests.e2e.test_bad_input import configure, edited
+from vllm_npu_spec.frontend.startup import NOTE, explain_failures
+from vllm_npu_spec.quantization.formats import find_description
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
+
+
+@pytest.fixture
+def log_of(monkeypatch, capsys):
+    """What the command line prints for the error that `configure` raises."""
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    monkeypatch.setenv(NOTE, "")
+    explain_failures()
+
+    def log_of(model, raises=Exception, **options):
+        with pytest.raises(raises) as caught:
+            configure(model, **options)
+        capsys.readouterr()
+        sys.excepthook(caught.type, caught.value, caught.tb)
+        return capsys.readouterr().err
+
+    return log_of
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (
+            dict(enable_lora=True),
+            "vllm-npu-spec does not support LoRA. Start without --enable-lora.",
+        ),
+        (
+            dict(speculative_config=NGRAM | {"disable_padded_drafter_batch": False}),
+            "This vLLM's SpeculativeConfig has no key 'disable_padded_drafter_batch'. Remove it, "
+            "or correct its spelling.",
+        ),
+        (
+            dict(speculative_config=NGRAM | {"num_speculative_tokens": 0}),
+            "SpeculativeConfig cannot take num_speculative_tokens=0. Input should be greater "
+            "than 0.",
+        ),
+    ],
+)
+def test_a_refusal_is_one_line(zoo, log_of, options, reason):
+    assert log_of(zoo.target(), ValidationError, **options) == f"Cannot start: {reason}\n"
+
+
+def test_any_other_error_keeps_its_traceback(zoo, log_of):
+    broken = Path(edited(zoo, zoo.target()), "config.json")
+    broken.write_text("{")
+    log = log_of(str(broken.parent))
+    assert "Traceback" in log and "not a valid JSON file" in log.splitlines()[-1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("owner", ["target", "drafter"])
+def test_a_byte_order_mark_is_named(zoo, log_of, owner, encoding):
+    paths = {"target": edited(zoo, zoo.target()), "drafter": edited(zoo, zoo.target())}
+    file = Path(paths[owner], "config.json")
+    file.write_text(file.read_text(), encoding=encoding)
+    spec = drafted_by(zoo.target(), 2, model=paths["drafter"])
+    log = log_of(paths["target"], speculative_config=spec)
+    assert log.startswith(f"Cannot start: {file} starts with a byte-order mark")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_plugins_own_reader_takes_a_byte_order_mark(tmp_path, encoding):
+    description = {"model_quant_type": "W8A8"}
+    (tmp_path / "quant_model_description.json").write_text(json.dumps(description), encoding)
+    assert find_description(str(tmp_path), None) == description
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE == "npu-sim", reason="the device plays no part, and the rig is slow")
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        pytest.param(["--enable-lora"], "Start without --enable-lora.", id="front-end"),
+        pytest.param(["--kv-cache-memory-bytes", "100K"], "KV cache", id="engine"),
+        pytest.param(["--distributed-executor-backend", "mp"], "Download it again.", id="worker"),
+    ],
+)
+def test_the_log_ends_with_the_reason(zoo, tmp_path, flags, reason):
+    model = edited(zoo, zoo.target())
+    if "Download" in reason:
+        os.truncate(Path(model, "model.safetensors"), 5000)
+    with launch(tmp_path, model, "--dtype", DTYPE, "--enforce-eager", *flags) as server:
+        assert server.process.wait(START_SECONDS) == 1
+    last = server.log.read_text().splitlines()[-1]
+    assert last.startswith("Cannot start: ") and reason in last
