@@ -3,7 +3,8 @@
 import os
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest.mock import patch
 
 import psutil
@@ -21,7 +22,9 @@ PATIENCE = 120  # seconds, after which a wait counts as a hang
 
 def transfer_config(role, policy="fail", lease=10 * PATIENCE):
     """The lease is so long that only the decoder's word frees the prefiller's blocks."""
-    extra = {"kv_lease_duration": lease} | ({"mooncake_protocol": "tcp"} if MOONCAKE else {})
+    extra = {"kv_lease_duration": lease} | (
+        {"mooncake_protocol": "tcp"} if MOONCAKE else {"num_threads": 0}
+    )
     return {
         "kv_connector": "MooncakeConnector" if MOONCAKE else "NixlConnector",
         "kv_role": role,
@@ -37,6 +40,7 @@ def loopback_environment():
         assert interfaces == {"lo"}, "Mooncake's tests need a network namespace of their own"
     return {
         "UCX_NET_DEVICES": "lo",
+        "UCX_MODULES": "^ib",  # With the host's RDMA drivers too, NIXL crashes as Python exits.
         "UCX_TLS": "tcp",  # Shared memory would let a decoder read from a stopped prefiller.
         "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
         "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
@@ -89,6 +93,16 @@ class Side:
         return bool(self.scheduler.requests or self.scheduler.get_kv_cache_usage())
 
 
+def without_progress_thread():
+    """NIXL's would keep a core busy for each engine. Steps make the progress in its place."""
+    if MOONCAKE:
+        return nullcontext()
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
+
+    quiet = partial(base_worker.nixl_agent_config, enable_prog_thread=False)
+    return patch.object(base_worker, "nixl_agent_config", quiet)
+
+
 @contextmanager
 def side(target, spec, role, policy="fail", lease=10 * PATIENCE, **options):
     """vLLM keeps one connector and one reading of the environment for a whole process.
@@ -101,6 +115,7 @@ def side(target, spec, role, policy="fail", lease=10 * PATIENCE, **options):
     with (
         patch.dict(os.environ, env),
         patch.dict(get_device().connectors, NixlConnector={}),  # npu-sim's tensors are the CPU's
+        without_progress_thread(),
         engine(target, spec, **options) as llm,
     ):
         connector = kv_transfer_state._KV_CONNECTOR_AGENT

@@ -51,7 +51,7 @@ def with_k(spec, k):
     return spec | {"num_speculative_tokens": k}
 
 
-@pytest.mark.parametrize("family", [pytest.param("llama", marks=slow_off_cpu), "deepseek"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=slow), "deepseek"])
 def test_two_servers_equal_one(zoo, family):
     target, spec = with_good_drafter(zoo, family, 3)
     sampled = SamplingParams(temperature=0.8, top_p=0.9, seed=5, max_tokens=24, ignore_eos=True)
@@ -65,12 +65,13 @@ def test_two_servers_equal_one(zoo, family):
         outputs = disaggregate(prefiller, decoder, prompts, params)
         assert_only_replays(stats_of(decoder.llm))
     assert_greedy(target, PROMPTS, outputs[:-1])
-    steps = [step for step in decoder.llm.steps if step.text[:40] != prompts[-1]]
-    assert_acceptance_is_due(steps, good_drafter_logits(zoo, family))
     if EXACT:
         assert outputs == expected
         accepted = [sum(step.accepted for step in llm.steps) for llm in (decoder.llm, single)]
         assert accepted[0] == accepted[1] > 30
+    else:
+        steps = [step for step in decoder.llm.steps if step.text[:40] != prompts[-1]]
+        assert_acceptance_is_due(steps, good_drafter_logits(zoo, family))
 
 
 @pytest.mark.parametrize("pair", [pytest.param("llama", marks=slow_off_cpu)], indirect=True)

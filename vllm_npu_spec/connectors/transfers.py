@@ -29,15 +29,13 @@ def connect(
     terms = terms_of(config, cache.device, cache.nbytes(1), drafter_caches, whole and alike)
     logger.info("KV transfers need a peer with %s.", terms)
 
-    # [blocks, heads, tokens, width], in the connectors' order and without the spare blocks
+    # Connectors pair the two sides' tensors by name, and report one that finds no partner. So
+    # with the terms in the names, servers that disagree move nothing, and the log says why.
+    # Each view is [blocks, heads, tokens, width], without the spare blocks.
     views = {
-        name: pages[: planned.num_blocks].transpose(1, 2)
+        f"{name} (both servers need {terms})": pages[: planned.num_blocks].transpose(1, 2)
         for name, pages in cache.named_pages().items()
     }
-    # Connectors pair the two sides' tensors by name, and report one that finds no partner. So
-    # with the terms in a name, servers that disagree move nothing, and the log says why.
-    first = next(iter(views))
-    views = {f"{first} (both servers need {terms})": views.pop(first), **views}
     specs = {
         name: (MLAAttentionSpec if alike else AttentionSpec)(
             block_size=cache.block_size,
