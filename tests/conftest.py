@@ -1,5 +1,6 @@
 """`--device` picks the device for this whole process, since vLLM settles its platform once."""
 
+import gc
 import logging
 import os
 import sys
@@ -59,6 +60,12 @@ def zoo(tmp_path_factory):
     from tests.models.zoo import Zoo
 
     return Zoo(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collectable_garbage():
+    """`engine` leaves the heap frozen."""
+    gc.unfreeze()
 
 
 @pytest.fixture

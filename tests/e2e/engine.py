@@ -4,8 +4,9 @@ import gc
 import os
 import random
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
@@ -57,8 +58,9 @@ def engine(checkpoint, spec=None, batch_sizes=(2, 4), **options):
         use_tqdm_on_load=False,
     )
     path = getattr(checkpoint, "path", checkpoint)
-    if (defaults | options)["kv_cache_memory_bytes"]:  # Else earlier garbage would count as used.
-        gc.freeze()  # until the shutdown; it spares the start a full collection
+    # A full collection takes longer than a tiny engine's start, and only a profile needs one.
+    profiles = not (defaults | options)["kv_cache_memory_bytes"]
+    gc.unfreeze() if profiles else gc.freeze()
     llm = LLM(path, speculative_config=spec and dict(spec), **(defaults | options))
     llm.checkpoint = checkpoint
     if spec and hasattr(llm.llm_engine.engine_core, "engine_core"):  # which runs in this process
@@ -66,7 +68,8 @@ def engine(checkpoint, spec=None, batch_sizes=(2, 4), **options):
     try:
         yield llm
     finally:
-        shut_down(llm)
+        with nullcontext() if profiles else mock.patch("gc.unfreeze"):
+            shut_down(llm)
 
 
 def worker_of(llm):

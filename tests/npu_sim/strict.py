@@ -1,6 +1,7 @@
 """What a captured step may not do: read on the host, use float64, or fall back to the CPU."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 
@@ -55,8 +56,9 @@ def watching(functions: list[tuple[object, str]], watcher: Callable) -> Iterator
 
 
 def refuse_float64(op, value) -> None:
-    wide = any(tensor.dtype == torch.float64 for tensor in tensors_in(value))
-    require(not wide, f"{op} uses float64, which an NPU lacks", CaptureError)
+    for tensor in tensors_in(value):
+        if tensor.dtype is torch.float64:
+            raise CaptureError(f"{op} uses float64, which an NPU lacks")
 
 
 def check(op, args, kwargs) -> None:
@@ -70,11 +72,13 @@ def _check(op, args, kwargs) -> None:
     # A scalar is how Python spells `x[i] = 0`, which fills on the device.
     host_data = name == "lift_fresh" and args[0].dim() > 0
     require(not host_data, "a tensor is made from host data in a capture", CaptureError)
-    require(not _syncs(name, named), f"{op} makes a host read in a capture", CaptureError)
+    if _syncs(name, named):
+        raise CaptureError(f"{op} makes a host read in a capture")
     if _has_kernel(op, DispatchKey.PrivateUse1):
         return
     key = next((key for key in _COMPOSITES if _has_kernel(op, key)), None)
-    require(key is not None, f"{op} has no NPU kernel and would fall back to the CPU", CaptureError)
+    if key is None:
+        raise CaptureError(f"{op} has no NPU kernel and would fall back to the CPU")
     if torch.Tag.inplace_view in op.tags:
         return
     # A composite is as good as its parts, so try each kind of call once and watch those.
@@ -87,6 +91,7 @@ def _check(op, args, kwargs) -> None:
         _cleared.add(kind)
 
 
+@functools.cache
 def _has_kernel(op, key: DispatchKey) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 

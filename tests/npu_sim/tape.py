@@ -97,8 +97,8 @@ class Tape(TorchDispatchMode):
                 return op.redispatch(
                     torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs
                 )
-        known = op.namespace in ("aten", "npu", "c10d")
-        require(known, f"{op} has no NPU kernel", CaptureError)
+        if op.namespace not in ("aten", "npu", "c10d"):
+            raise CaptureError(f"{op} has no NPU kernel")
         self._in_operator = True
         try:
             return self._record(op, args, kwargs)
@@ -109,8 +109,8 @@ class Tape(TorchDispatchMode):
         strict.refuse_float64(op, [args, kwargs])
         if op.namespace == "aten":
             strict.check(op, args, kwargs)
-            pattern = leaves_ai_cores(op, args, kwargs)
-            require(not pattern, f"{op} leaves the AI Cores: {pattern}", CaptureError)
+            if pattern := leaves_ai_cores(op, args, kwargs):
+                raise CaptureError(f"{op} leaves the AI Cores: {pattern}")
         if torch.Tag.inplace_view in op.tags or op._opname.endswith("_get_max_workspace"):
             return op(*args, **kwargs)  # the host's work alone
         written = written_by(op, args, kwargs)
