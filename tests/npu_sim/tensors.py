@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-
 _SEQUENCES, _CONTAINERS = (list, tuple), (list, tuple, dict)
 
 
