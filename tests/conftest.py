@@ -79,6 +79,10 @@ def vllm_log(caplog):
 @pytest.fixture
 def plugin_log(caplog):
     """vLLM's loggers do not reach the root logger, where pytest listens."""
+    from vllm.config.logging import LoggingConfig
+    from vllm.logger import configure_logging_if_needed
+
+    configure_logging_if_needed(LoggingConfig())  # Or the first engine does, and drops the handler.
     logger = logging.getLogger("vllm.npu_spec")
     logger.addHandler(caplog.handler)
     yield caplog
