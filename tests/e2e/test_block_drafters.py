@@ -64,6 +64,10 @@ HEADS = {
 SAMPLED = SamplingParams(temperature=1.3, top_p=0.9, seed=5, max_tokens=5, ignore_eos=True)
 
 
+def target_of(zoo, family="llama"):
+    return zoo.target(family, num_hidden_layers=3)
+
+
 def with_head(zoo, target, name, k, lesson=None, **more):
     """The speculative config, and the head's reference."""
     method, make = HEADS[name]
@@ -86,27 +90,28 @@ def assert_sampled_drafts(llm, reference, k):
         ("deepspec", "qwen3", 3, {}),
         slow("speculators-dflash", "llama", 3, {}),
         slow("speculators-dspark", "qwen3_moe", 3, {"async_scheduling": False}),
-        slow("z-lab-sliding", "mistral", 2, {"enforce_eager": True}),
+        slow("z-lab-sliding", "mistral", 2, {}),
         slow("deepspec-dflash", "deepseek", 1, {}),
         slow("z-lab", "deepseek", 3, {"additional_config": {"npu_spec": {"fused": False}}}),
         slow("speculators-dspark", "llama", 3, {"tensor_parallel_size": 2}),
     ],
 )
 def test_drafts_after_every_accepted_count(zoo, name, family, k, options):
-    target = zoo.target(family)
+    target = target_of(zoo, family)
     spec, reference = with_head(zoo, target, name, k, **forced_acceptance(k))
     with engine(target, spec, [4], max_num_batched_tokens=64, **options) as llm:
-        assert_drafts_match(watch_drafts(llm, PROMPTS, greedy(20)), reference, k)
+        histories = watch_drafts(llm, PROMPTS, greedy(20))
+        assert_drafts_match(histories, reference, k)
         assert_sampled_drafts(llm, reference, k)
     if name == "z-lab":  # The comparison is fine enough to show a causal mask.
         flawed = copy.deepcopy(reference.func.__self__)
         flawed.causal = True, True
-        assert flawed.drafts(target.module, PROMPTS[1], k) != reference(PROMPTS[1], k)
+        assert any(flawed.drafts(target.module, text, k) != ids for text, ids in histories[1])
 
 
 @pytest.mark.parametrize(("name", "k"), [slow("z-lab", 3), ("deepspec", 3), slow("z-lab", 15)])
 def test_a_trained_head_is_accepted_in_one_replay_that_reads_nothing(zoo, monkeypatch, name, k):
-    target, (prompt,) = zoo.target(), prompts_of(9)
+    target, (prompt,) = target_of(zoo), prompts_of(9)
     length = (k + 1) * (k + 2) // 2 + k + 2  # for one step with each accepted count, and another
     spec, reference = with_head(zoo, target, name, k, lesson=(prompt, length, k))
     with engine(target, spec, [1]) as llm:
@@ -122,7 +127,7 @@ def test_a_trained_head_is_accepted_in_one_replay_that_reads_nothing(zoo, monkey
 
 @pytest.mark.parametrize("name", ["z-lab", slow("deepspec")])
 def test_rides_prefix_hits_preemption_grammars_and_the_length_limit(zoo, name):
-    target, limit = zoo.target(), 2 * BLOCK
+    target, limit = target_of(zoo), 2 * BLOCK
     spec, reference = with_head(zoo, target, name, 3)
     sizes = dict(max_model_len=limit, max_num_batched_tokens=64, max_num_seqs=16)
 
@@ -162,7 +167,7 @@ def test_rides_prefix_hits_preemption_grammars_and_the_length_limit(zoo, name):
 def test_adaptive_drafting_keeps_the_context_while_it_drafts_nothing(zoo, monkeypatch):
     choices = iter([3, 0, 0, 3, 1, 0, 1, 3] * 9)
     monkeypatch.setattr(AdaptiveDrafting, "choose", lambda *args, **kwargs: next(choices))
-    target, adaptive = zoo.target(), {"npu_spec": {"adaptive": True}}
+    target, adaptive = target_of(zoo), {"npu_spec": {"adaptive": True}}
     spec, reference = with_head(zoo, target, "z-lab", 3, **forced_acceptance(3))
     with engine(target, spec, [2], additional_config=adaptive) as llm:
         histories = watch_drafts(llm, PROMPTS[:2], greedy(20))
@@ -175,7 +180,7 @@ def test_adaptive_drafting_keeps_the_context_while_it_drafts_nothing(zoo, monkey
 
 @pytest.mark.slow
 def test_a_float_head_on_a_w8a8_target(zoo):
-    target = modelslim(Source(zoo, zoo.target("qwen3")), mixed)
+    target = modelslim(Source(zoo, target_of(zoo, "qwen3")), mixed)
     spec, reference = with_head(zoo, target, "z-lab", 3)
     with small_engine(target, spec) as llm:
         assert_drafts_are_best(llm, reference, 3)
@@ -183,7 +188,7 @@ def test_a_float_head_on_a_w8a8_target(zoo):
 
 @pytest.mark.slow
 def test_a_mask_embedding_in_a_file_of_its_own(zoo):
-    target = zoo.target()
+    target = target_of(zoo)
     spec, _ = with_head(zoo, target, "z-lab", 3)
     head, vector = heads.make(target, 7), torch.linspace(-1, 1, 128)
     torch.save(vector, f"{spec['model']}/mask_embedding.pt")
@@ -213,8 +218,8 @@ def test_a_head_that_speculators_saved(name):
 
 @pytest.mark.parametrize(("family", "k"), [("llama", 15), ("deepseek", 7), ("deepseek", 8)])
 def test_only_mla_on_ascend_gives_up_overlap_for_a_large_k(zoo, family, k):
-    spec, _ = with_head(zoo, zoo.target(family), "z-lab", k)
-    config = configure(zoo.target(family), speculative_config=spec)
+    spec, _ = with_head(zoo, target_of(zoo, family), "z-lab", k)
+    config = configure(target_of(zoo, family), speculative_config=spec)
     assert config.scheduler_config.async_scheduling == ("npu" not in DEVICE or k != 8)
 
 
@@ -227,7 +232,7 @@ def dflash_config(**changes):
     [
         ("deepspec", {"markov_head_type": "rnn"}, "no dspark head with markov_head_type='rnn'"),
         ("deepspec", {"mask_token_id": 259}, "no valid mask_token_id. Add"),
-        ("deepspec", {"target_layer_ids": [0, 2]}, r"layer ids \[1, 3\], and the target has 2"),
+        ("deepspec", {"target_layer_ids": [0, 3]}, r"layer ids \[1, 4\], and the target has 3"),
         ("z-lab", dflash_config(attention_sink_bias=True), "with attention_sink_bias=True"),
         ("z-lab", dflash_config(target_layer_ids=None), "no valid target_layer_ids"),
         ("z-lab", {"vocab_size": 300}, "made for another target"),
@@ -236,14 +241,21 @@ def dflash_config(**changes):
 )
 def test_variants_and_misfits_are_refused(zoo, name, changes, message):
     method, make = HEADS[name]
-    spec = drafted_by(make(zoo, zoo.target(), changes=changes), 3, method)
+    spec = drafted_by(make(zoo, target_of(zoo), changes=changes), 3, method)
     with pytest.raises(ValueError, match=message):
-        configure(zoo.target(), speculative_config=spec)
+        configure(target_of(zoo), speculative_config=spec)
+
+
+def test_an_mla_target_refuses_a_head_that_reads_its_embeddings(zoo):
+    target = target_of(zoo, "deepseek")
+    head = heads.z_lab(zoo, target, changes=dflash_config(target_layer_ids=[-1, 1]))
+    with pytest.raises(ValueError, match="reads its target's embeddings"):
+        configure(target, speculative_config=drafted_by(head, 3, "dflash"))
 
 
 @pytest.mark.parametrize("draft_size", [None, 2])
 def test_context_parallelism_is_refused(zoo, draft_size):
-    target = zoo.target("deepseek")
+    target = target_of(zoo, "deepseek")
     spec, _ = with_head(zoo, target, "z-lab", 3, draft_decode_context_parallel_size=draft_size)
     parallel = dict(tensor_parallel_size=2, decode_context_parallel_size=2)
     with pytest.raises(ValueError, match="Drop --decode-context-parallel-size"):
@@ -252,8 +264,8 @@ def test_context_parallelism_is_refused(zoo, draft_size):
 
 @pytest.mark.slow
 def test_a_head_without_its_markov_weights_is_refused(zoo):
-    spec, _ = with_head(zoo, zoo.target(), "deepspec", 3)
+    spec, _ = with_head(zoo, target_of(zoo), "deepspec", 3)
     tensors = load_file(file := f"{spec['model']}/model.safetensors")
     save_file({name: x for name, x in tensors.items() if "markov_w2" not in name}, file)
-    with pytest.raises(ValueError, match=r"lacks model\.markov_head"), engine(zoo.target(), spec):
+    with pytest.raises(ValueError, match=r"lacks model\.markov_head"), engine(target_of(zoo), spec):
         pass

@@ -16,7 +16,7 @@ from tests.models.heads import DRAFT_VOCAB, SHAPE, layer_config, save
 from tests.models.targets import EOS, VOCAB, make_config, randomise
 
 MASK = VOCAB - 1
-AUX_LAYERS = (0, 1)  # whose inputs the head reads
+AUX_LAYERS = (1, 2)  # whose inputs the head reads, so a target needs three
 FULL, SLIDING = "full_attention", "sliding_attention"
 WINDOW = 9
 
@@ -120,14 +120,18 @@ def train(head, target, prompt, length, k):
     starts = accumulate(cycle(range(1, k + 2)), initial=len(prompt))
     anchors = torch.tensor(list(takewhile(lambda at: at + k < len(text), starts)))
     following = anchors[:, None] + torch.arange(k)
-    mistaken = torch.arange(k) == torch.arange(len(anchors))[:, None] % (k + 1)
-    labels = (tokens[following + 1] + mistaken) % VOCAB
+    past_mistake = torch.arange(k) - torch.arange(len(anchors))[:, None] % (k + 1)
+    taught = past_mistake <= 0
+    labels = ((tokens[following + 1] + (past_mistake == 0)) % VOCAB)[taught]
     # Left to choose `foreach`, Adam would make torch_npu ask for a card.
-    optimizer = torch.optim.Adam(head.parameters(), lr=3e-3, foreach=False)
-    for _ in range(40):
+    optimizer = torch.optim.Adam(head.parameters(), lr=2e-3, foreach=False)
+    for _ in range(400):
         logits = head(target, features, tokens, anchors, k) + head.bias(tokens[following])
+        losses = F.cross_entropy(logits[taught], labels, reduction="none")
+        if losses.max() < 0.3:  # Each label leads by enough to survive any rounding.
+            break
         optimizer.zero_grad()
-        F.cross_entropy(logits.mT, labels).backward(inputs=list(head.parameters()))
+        losses.mean().backward(inputs=list(head.parameters()))
         optimizer.step()
     for parameter in head.parameters():
         parameter.data.copy_(parameter.data.bfloat16())
@@ -136,6 +140,8 @@ def train(head, target, prompt, length, k):
 @torch.no_grad()
 def make(target, seed, **options):
     head = randomise(BlockHead(target.module.lm_head.in_features, **options), seed)
+    for layer in head.layers:  # so sharp that one key too many or too few changes many drafts
+        layer.self_attn.q_norm.weight *= 4
     if head.markov_head:  # as large as the logits, so that it decides many drafts
         head.markov_head.markov_w1.weight *= 8
     return head
