@@ -32,4 +32,7 @@ for tool in ${*:-transformers llmcompressor msmodelslim speculators specforge ea
     esac
     rm -rf "$tool"-*
     "$environments/$tool/bin/python" -m "tests.real_files.by_$tool"
+    if [ "$tool" = speculators ]; then
+        "$environments/$tool/bin/python" -m tests.real_files.by_speculators_dflash
+    fi
 done
