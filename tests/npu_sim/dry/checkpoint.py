@@ -9,6 +9,7 @@ from tests.npu_sim.dry.options import UsageError
 
 _DESCRIPTION = "quant_model_description.json"
 _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
+_BLOCK_LAYERS = "aux_hidden_state_layer_ids"  # speculators' name, for DFlash and DSpark
 _STATIC = ("weight", "deq_scale", "quant_bias", "input_scale", "input_offset")
 _DYNAMIC = ("weight", "weight_scale", "weight_offset")
 _MLP = ("gate_proj", "up_proj", "down_proj")
@@ -63,14 +64,17 @@ def prepare_target(source: str, target: Path, layers: int | None, modelslim: boo
 
 
 def prepare_drafter(source: str, target: Path, layers: int | None) -> str:
-    """An Eagle3 head of a cut target reads the first layers, since its own may be gone."""
+    """A head of a cut target reads the first layers, since its own may be gone."""
     config = _read_config(source)
     nested = config.get("eagle_config") or {}
-    if layers and re.search("eagle3|draft_vocab_size", json.dumps(config), re.IGNORECASE):
-        count = len(config.get(_AUX_LAYERS) or nested.pop(_AUX_LAYERS, None) or range(3))
+    if layers and re.search("eagle3|draft_vocab_size|target_layer_ids", json.dumps(config), re.I):
+        key = _BLOCK_LAYERS if _BLOCK_LAYERS in config else _AUX_LAYERS
+        outputs = config.get("dflash_config", config).get("target_layer_ids")
+        count = len(config.get(key) or nested.pop(key, None) or outputs or range(3))
         if layers < count:
             raise UsageError(f"The head reads {count} layers. Raise --layers to at least {count}.")
-        config[_AUX_LAYERS] = list(range(count))
+        first = int(bool(outputs) or key == _BLOCK_LAYERS)  # A block head reads layers' outputs.
+        config[key] = list(range(first, first + count))
     return _mirror(source, target, {"config.json": config})
 
 
