@@ -3,9 +3,11 @@
 import json
 import re
 import shlex
+from dataclasses import fields
 
 import pytest
 from vllm import LLMEngine, SamplingParams
+from vllm.config import SpeculativeConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import TokensPrompt
 from vllm.usage.usage_lib import UsageContext
@@ -86,3 +88,11 @@ def test_a_documented_line_serves(zoo, line):
     assert len(outputs["greedy"]) == len(outputs["sampled"]) == 8
     assert_greedy(target, [prompt], [outputs["greedy"]], exact=False)
     assert stats["replays"] == stats["decode_steps"] > 0
+
+
+@pytest.mark.parametrize(
+    "key", ["disable_padded_drafter_batch", "disable_by_batch_size", "speculative_token_tree"]
+)
+def test_the_keys_that_the_docs_call_dropped_are_so(key):
+    assert f"`{key}`" in (ROOT / "docs/from-vllm-ascend.md").read_text(encoding="utf-8")
+    assert key not in {field.name for field in fields(SpeculativeConfig)}

@@ -10,6 +10,7 @@ from tests.e2e.server import REQUEST_SECONDS, serve
 
 MODEL = "examples/smollm2-135m-eagle3"
 QUESTION = [{"role": "user", "content": "Explain in a few sentences why the sky is blue."}]
+MARKERS = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}  # 3 tokens each
 LAMP = {
     "name": "switch_lamp",
     "strict": True,
@@ -34,6 +35,7 @@ def server(folder):
         "--structured-outputs-config",
         '{"backend": "xgrammar", "disable_any_whitespace": true}',
     ]
+    flags += ["--reasoning-config", json.dumps(MARKERS)]
     if DEVICE == "npu-sim":  # The rig is slow, and its CPU emulates half precision.
         flags += ["--max-num-seqs", 1, "--max-model-len", 256, "--dtype", "float32"]
         flags += ["--kv-cache-memory-bytes", "64M"]
@@ -80,6 +82,15 @@ def test_a_tool_call(server):
     assert isinstance(json.loads(call.function.arguments)["on"], bool)
 
 
+def test_a_thinking_budget_under_sampling(server):
+    extra = {"thinking_token_budget": 5, "ignore_eos": True, "return_token_ids": True}
+    reply = server.client.completions.create(
+        model=MODEL, prompt="Why?\n<think>", max_tokens=8, seed=1, extra_body=extra
+    )
+    ending = server.post("/detokenize", tokens=reply.choices[0].token_ids[5:])
+    assert ending["prompt"] == "</think>"
+
+
 def test_a_refused_option_is_a_400_and_the_server_goes_on(server):
     with pytest.raises(openai.BadRequestError, match="does not support extra_args"):
         chat(server, extra_body={"vllm_xargs": {"anything": 1}})
@@ -105,12 +116,6 @@ def test_sigterm_ends_eight_open_streams_and_the_server(server):
     ]
     next(streams[0])
     server.process.terminate()
-    ends = []
-    for stream in streams:
-        try:
-            *_, last = stream
-            ends.append(last.choices[0].finish_reason)
-        except openai.APIError as error:  # A stream that hangs ends in its client's timeout.
-            ends.append("error" if type(error) is openai.APIError else repr(error))
-    assert set(ends) <= {"error", "abort"}
+    # A stream that hangs would end in its client's timeout.
+    assert [list(stream)[-1].choices[0].finish_reason for stream in streams] == ["abort"] * 8
     assert server.process.wait(REQUEST_SECONDS) == 0

@@ -9,7 +9,7 @@ import pytest
 from pydantic import ValidationError
 
 from tests.e2e.engine import DEVICE, DTYPE, drafted_by
-from tests.e2e.server import START_SECONDS, launch
+from tests.e2e.server import START_SECONDS, free_port, launch
 from tests.e2e.test_bad_input import configure, edited
 from vllm_npu_spec.frontend.startup import NOTE, explain_failures
 from vllm_npu_spec.quantization.formats import find_description
@@ -100,3 +100,15 @@ def test_the_log_ends_with_the_reason(zoo, tmp_path, flags, reason):
         assert server.process.wait(START_SECONDS) == 1
     last = server.log.read_text().splitlines()[-1]
     assert last.startswith("Cannot start: ") and reason in last
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE == "npu-sim", reason="the device plays no part, and the rig is slow")
+def test_a_headless_node_says_why_and_fails(zoo, tmp_path):
+    model = edited(zoo, zoo.target())
+    os.truncate(Path(model, "model.safetensors"), 5000)
+    flags = [model, "--dtype", DTYPE, "--enforce-eager", "--data-parallel-address", "127.0.0.1"]
+    flags += ["--data-parallel-rpc-port", free_port(), "--data-parallel-size-local"]
+    with launch(tmp_path, *flags, 0), launch(tmp_path, *flags, 1, "--headless") as node:
+        assert node.process.wait(START_SECONDS) == 1
+    assert node.log.read_text().endswith("Download it again.\n")

@@ -4,7 +4,6 @@ import asyncio
 
 from starlette.datastructures import State
 from starlette.types import ASGIApp, Receive, Scope, Send
-from vllm.v1.engine.exceptions import EngineDeadError
 
 POLL_SECONDS = 0.2
 
@@ -12,7 +11,8 @@ POLL_SECONDS = 0.2
 class EndOpenRequests:
     """On SIGTERM, vLLM stops its engine and cancels the task that would tell the requests so.
 
-    They would wait for output for ever, and the HTTP server would wait for them.
+    They would wait for output for ever, and the HTTP server would wait for them. Here they
+    finish with the reason `abort`, as vLLM intends.
     """
 
     def __init__(self, app: ASGIApp) -> None:
@@ -33,4 +33,5 @@ class EndOpenRequests:
         while server and engine:
             await asyncio.sleep(POLL_SECONDS)
             if server.should_exit and engine.errored:  # only after `--shutdown-timeout` has passed
-                engine.output_processor.propagate_error(EngineDeadError(suppress_context=True))
+                outputs = engine.output_processor
+                outputs.abort_requests(list(outputs.request_states), internal=True)

@@ -29,6 +29,7 @@ SUPPORTED_FIELDS = {
     "draft_decode_context_parallel_size",
     "use_local_argmax_reduction",  # always on; the drafts are the same either way
     "draft_sample_method",  # Either way, drafts share the target's noise.
+    "index_share_for_mtp_iteration",
     "rejection_sample_method",
     "synthetic_acceptance_rates",
     "synthetic_acceptance_length",
@@ -47,7 +48,6 @@ REFUSED_FIELDS = {
     "moe_backend",
     "attention_backend",
     "kv_cache_dtype",
-    "index_share_for_mtp_iteration",
     "draft_lm_head_quantization",
     "parallel_drafting",
     "enable_adaptive_verification",
