@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.e2e.drafts import assert_best_drafts, watch_drafts
 from tests.e2e.engine import EXACT, assert_greedy, drafted_by, generate, greedy
 from tests.e2e.w8a8 import PROMPTS, small_engine
-from tests.models import heads
+from tests.models import block_heads, heads
 from tests.models.quantized import edit_json
 from tests.models.targets import VOCAB
 from tests.models.zoo import Checkpoint
@@ -69,8 +69,8 @@ def edited(head, drop=(), add=None, **settings):
     return head
 
 
-def drafts_on(target, head, **options):
-    with small_engine(target, drafted_by(head, 2, "eagle3"), **options) as llm:
+def drafts_on(target, head, method="eagle3", **options):
+    with small_engine(target, drafted_by(head, 2, method), **options) as llm:
         assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(4)))
         return watch_drafts(llm, PROMPTS[1:], greedy(8))
 
@@ -81,6 +81,18 @@ def test_a_head_that_shares_the_embedding(zoo, monkeypatch, ranks):
     original = zoo.target(num_hidden_layers=4)
     head = heads.speculators(zoo, original, k=2)
     histories = drafts_on(rotated(zoo, original), head, tensor_parallel_size=ranks)
+    assert_best_drafts(histories, partial(head.module.drafts, original.module), 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "make_head"), [("dflash", block_heads.z_lab), ("dspark", block_heads.deepspec)]
+)
+def test_a_block_head(zoo, method, make_head):
+    """The first shares the target's embedding and output layer, and the second has its own."""
+    original = zoo.target(num_hidden_layers=4)
+    head = make_head(zoo, original)
+    histories = drafts_on(rotated(zoo, original, with_gain=method == "dflash"), head, method)
     assert_best_drafts(histories, partial(head.module.drafts, original.module), 2)
 
 

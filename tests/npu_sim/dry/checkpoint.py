@@ -73,7 +73,8 @@ def prepare_drafter(source: str, target: Path, layers: int | None) -> str:
         count = len(config.get(key) or nested.pop(key, None) or outputs or range(3))
         if layers < count:
             raise UsageError(f"The head reads {count} layers. Raise --layers to at least {count}.")
-        first = int(bool(outputs) or key == _BLOCK_LAYERS)  # A block head reads layers' outputs.
+        # A block head reads layers' outputs. So does any other, if enough layers are left.
+        first = int(bool(outputs) or key == _BLOCK_LAYERS or layers > count)
         config[key] = list(range(first, first + count))
     return _mirror(source, target, {"config.json": config})
 
