@@ -10,11 +10,13 @@ from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
+from tests.e2e.disaggregated import assert_only_replays, side, step_until
 from tests.e2e.drafts import (
     assert_best_drafts,
     assert_drafts_are_drawn,
     assert_drafts_match,
     forced_acceptance,
+    read_rows,
     watch_drafts,
 )
 from tests.e2e.engine import (
@@ -38,6 +40,7 @@ from tests.e2e.traffic import Traffic
 from tests.e2e.w8a8 import assert_drafts_are_best, small_engine
 from tests.models import block_heads as heads
 from tests.models.block_heads import FULL, SLIDING
+from tests.models.hybrid import hybrid_with_mtp
 from tests.models.quantized import Source, mixed, modelslim
 from tests.models.zoo import Checkpoint
 from tests.real_files.heads import NEW_TOKENS
@@ -176,6 +179,39 @@ def test_adaptive_drafting_keeps_the_context_while_it_drafts_nothing(zoo, monkey
     assert {len(drafts) for _, drafts in states} == {0, 1, 3}
     for k in (1, 3):
         assert_best_drafts([[state for state in states if len(state[1]) == k]], reference, k)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "glm5", "kimi_k25"])
+def test_hybrid_sparse_and_wrapped_targets(zoo, family):
+    target = hybrid_with_mtp(zoo, family)[0] if family == "qwen3_5" else target_of(zoo, family)
+    # speculators copies the target's rope into the head, with Qwen3.5's three axes.
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [12, 10, 10]}
+    head = heads.z_lab(zoo, target, changes={"rope_parameters": rope})
+    with engine(target, drafted_by(head, 2, "dflash", **forced_acceptance(2)), [2]) as llm:
+        histories = watch_drafts(llm, prompts_of(3, 20), greedy(14))
+        assert stats_of(llm)["replays"] == stats_of(llm)["decode_steps"]
+    assert_drafts_match(histories, partial(head.module.drafts, target.module), 2)
+
+
+@pytest.mark.slow
+def test_a_decoder_drafts_from_the_context_that_its_prefiller_stored(zoo):
+    target, (prompt,) = target_of(zoo), prompts_of(BLOCK + 9)
+    spec, reference = with_head(zoo, target, "deepspec", 3)
+    with (
+        side(target, spec | {"num_speculative_tokens": 1}, "kv_producer") as prefiller,
+        side(target, spec, "kv_consumer") as decoder,
+    ):
+        name, states = decoder.submit(prompt, prefiller.prefill(prompt), greedy(8)), []
+
+        def is_done():
+            states.extend(decoder.llm.collective_rpc(read_rows)[0].values())
+            return name in decoder.results
+
+        step_until(is_done, decoder, prefiller)
+        assert_only_replays(stats_of(decoder.llm))
+    assert_greedy(target, [prompt], [list(decoder.results[name].outputs[0].token_ids)])
+    assert_best_drafts([states], reference, 3)
 
 
 @pytest.mark.slow
