@@ -30,7 +30,8 @@ def nudged_routers(seed):
     def nudge(module, inputs):
         if type(module).__name__.lower().endswith("topkrouter"):
             routers.append(module)
-            return inputs[0] + ROUTER_NOISE * torch.randn(inputs[0].shape, generator=generator)
+            noise = ROUTER_NOISE * torch.randn(inputs[0].shape, generator=generator)
+            return inputs[0] + noise, *inputs[1:]
 
     with register_module_forward_pre_hook(nudge):
         yield routers
