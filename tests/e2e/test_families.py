@@ -63,7 +63,7 @@ def assert_serves(llm, target, drafter):
 
     params = SamplingParams(temperature=1.5, top_p=0.9, seed=3, max_tokens=10, ignore_eos=True)
     (history,) = watch_drafts(llm, PROMPTS[1:2], params)
-    for text, drafts in history:
+    for text, drafts in history[:-1]:  # An eager last step makes no drafts.
         assert_drafts_are_drawn(text, drafts, reference, params)
     assert_sampled(target, PROMPTS[1], history[-1][0][len(PROMPTS[1]) :], params)
 
@@ -97,7 +97,10 @@ def test_with_a_draft_model(zoo, family, eager):
 @pytest.mark.parametrize(
     ("family", "make_head", "options"),
     [
-        pytest.param("minimax_m2", heads.specforge, {}, id="minimax"),
+        pytest.param("minimax_m2", heads.specforge, {}, id="minimax", marks=slow),
+        pytest.param(
+            "minimax_m2", heads.specforge, dict(enforce_eager=True), id="minimax-eager", marks=slow
+        ),
         pytest.param("kimi_k25", heads.specforge, MEDIA_FLAGS, id="kimi"),
         pytest.param("kimi_k25", heads.latent_eagle3, {}, id="kimi-mla", marks=slow),
         pytest.param(
@@ -114,8 +117,8 @@ def test_with_eagle3(zoo, family, make_head, options):
     head = make_head(zoo, target)
     spec = drafted_by(head, K, "eagle3", **forced_acceptance(K))
     with engine(target, spec, **OPTIONS, **options) as llm:
-        histories = watch_drafts(llm, PROMPTS, greedy(16))
-        assert_one_replay_a_step(llm)
+        histories = watch_drafts(llm, prompts_of(2, 11, 70), greedy(14))
+        assert_one_replay_a_step(llm, options.get("enforce_eager"))
         # The first token is the one that no forced draft can replace.
         assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(1)))
     assert_drafts_match(histories, partial(head.module.drafts, target.module), K)

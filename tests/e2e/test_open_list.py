@@ -77,6 +77,7 @@ def test_an_unlisted_decoder_is_served_with_a_warning(zoo, plugin_log, model_typ
     ("model_type", "changes", "feature"),
     [
         ("bloom", {}, "ALiBi"),
+        ("phi3", {}, "models that vLLM builds from transformers' modules"),
         ("llama4_text", dict(EXPERTS, intermediate_size_mlp=64), "chunked local attention"),
     ],
 )
