@@ -149,7 +149,7 @@ PROBES = (
     Probe("delta", "delta_float32_state", "their state in float32", NO_FUSED, ("delta_rollback",)),
     Probe("delta", "wide_heads", "grouped heads of size 256", "Serve no hybrid model.", PAGED),
     Probe("delta", "plain_delta", "all that with npu_spec.fused off", "Serve no hybrid model."),
-    Probe("fused", "swiglu_int4_experts", "W4A8 experts with SwiGLU in their matmul", NO_FUSED),
+    Probe("fused", "swiglu_int4", "W4A8 experts with SwiGLU in their matmul", NO_FUSED),
     Probe("fused", "static_norm", "RMS norm with static int8 output", NO_FUSED),
     Probe("fused", "dynamic_norm", "RMS norm with dynamic int8 output", NO_FUSED),
     Probe(

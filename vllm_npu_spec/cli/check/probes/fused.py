@@ -137,7 +137,7 @@ def swiglu_experts() -> str:
     return int8.check_experts()
 
 
-def swiglu_int4_experts() -> str:
+def swiglu_int4() -> str:
     _require_fused()
     return int8.check_int4_experts()
 
