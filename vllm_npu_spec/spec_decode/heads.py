@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from vllm.config import SpeculativeConfig
 
 from vllm_npu_spec.models.registry import HEADS
+from vllm_npu_spec.models.shapes import is_latent
 
 
 def check_head(spec: SpeculativeConfig, layers: Sequence[int] = ()) -> None:
@@ -31,3 +32,8 @@ def check_head(spec: SpeculativeConfig, layers: Sequence[int] = ()) -> None:
     depth = target.get_total_num_hidden_layers()
     if any(not 0 <= layer <= depth for layer in layers) or len(set(layers)) < len(layers):
         raise misfit(f"it reads the layer ids {list(layers)}, and the target has {depth} layers")
+    if 0 in layers and is_latent(target):
+        raise ValueError(
+            f"{draft.model} reads its target's embeddings, and an MLA target does not expose "
+            "them. Use a head that reads only the outputs of layers."
+        )
