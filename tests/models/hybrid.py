@@ -1,6 +1,10 @@
 """Tiny Qwen3.5 and Qwen3-Next checkpoints, with a cache-free MTP module under `mtp.`."""
 
+import copy
 import json
+import re
+import shutil
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +15,7 @@ from torch import nn
 
 from tests.models.heads import Head
 from tests.models.mtp import train
+from tests.models.quantized import Source, modelslim, split_experts
 from tests.models.targets import COMMON, randomise
 from tests.models.zoo import Checkpoint
 
@@ -112,3 +117,33 @@ def hybrid_with_mtp(zoo, family, trained=False, **changes):
     file = Path(zoo.save(target).path) / "model.safetensors"
     save_file(load_file(file) | dict(mtp_tensors(mtp)), file, metadata={"format": "pt"})
     return Checkpoint(str(file.parent), target), mtp
+
+
+# The layers that ModelSlim's own recipes give dynamic W8A8.
+RECIPES = {
+    "qwen3_5": r"self_attn|mlp|in_proj_(qkv|z)",
+    "qwen3_5_moe": r"^model.*(self_attn\.[qkv]|\.experts)",
+    "qwen3_next": r"^model.*(self_attn\.[qkv]|\.experts|in_proj_qkvz)",
+}
+
+
+class HybridSource(Source):
+    @torch.no_grad()
+    def __init__(self, zoo, checkpoint, mtp):
+        self.target, self.mtp = copy.deepcopy((checkpoint.module, mtp))
+        self.folder = shutil.copytree(checkpoint.path, zoo.folder(), dirs_exist_ok=True)
+        tensors = load_file(self.folder / "model.safetensors")
+        (self.folder / "model.safetensors").unlink()
+        split_experts([*self.target.get_decoder().layers, *self.mtp.body.layers])
+        tree = nn.ModuleDict({"model": self.target.model, "mtp": self.mtp.body})
+        self.tensors = {name: x for name, x in tensors.items() if ".experts." not in name}
+        self.tensors |= {name: x for name, x in tree.state_dict().items() if ".experts." in name}
+        self.linears = {n: m for n, m in tree.named_modules() if isinstance(m, nn.Linear)}
+        self.ranges = defaultdict(lambda: (None, None))  # Dynamic scales need none.
+
+
+def quantized_hybrid(zoo, family):
+    def kind_of(name):
+        return "W8A8_DYNAMIC" if re.search(RECIPES[family], name) else "FLOAT"
+
+    return modelslim(HybridSource(zoo, *hybrid_with_mtp(zoo, family)), kind_of)

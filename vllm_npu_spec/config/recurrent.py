@@ -1,7 +1,7 @@
 """The engine's settings for a model with recurrent state.
 
 Such a state stands for all tokens of one request so far. Unlike pages of keys, it cannot be
-shared, offloaded with them, or taken up at an earlier token.
+shared with another request, or taken up at an earlier token.
 """
 
 from typing import Any
@@ -18,7 +18,6 @@ STATE_SHARE = 0.25  # of a card: the most that the states take under such a defa
 def configure_recurrent(config: VllmConfig, bytes_per_row: int) -> None:
     cache = config.cache_config
     for feature, flag, is_set in (
-        ("KV offloading", "--kv-offloading-size", cache.kv_offloading_size),
         ("ReplaySSM", "--use-replayssm", cache.use_replayssm),
         (
             "stochastic rounding",
