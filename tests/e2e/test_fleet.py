@@ -80,6 +80,7 @@ def graph_stats(server):
         pytest.param("deepseek", 0, 2, EP, id="one-token-steps", marks=slow),
         pytest.param("glm4_moe", 3, 2, EP, id="glm", marks=slow),
         pytest.param("qwen3_moe", 3, 2, EP, id="qwen3", marks=slow),
+        pytest.param("qwen3_5_moe", 3, 2, EP, id="hybrid", marks=slow),
         pytest.param("deepseek", 3, 2, [], id="split-experts", marks=slow),
     ],
 )

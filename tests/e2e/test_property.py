@@ -29,7 +29,7 @@ from vllm_npu_spec.config.requests import ENGINE_FIELDS, SAMPLER_FIELDS
 MAX_LEN = BLOCK + 24
 PROMPT = TokensPrompt(prompt_token_ids=[1, 2, 3])
 SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 9))]
-MORE_FAMILIES = {20: "glm5", 21: "qwen3_5_moe"}  # by seed
+MORE_FAMILIES = {20: "glm5", 23: "qwen3_5_moe"}  # by seed
 SEEDS += [pytest.param(seed, marks=pytest.mark.slow) for seed in MORE_FAMILIES]
 
 
