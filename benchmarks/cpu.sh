@@ -13,11 +13,11 @@ spec() { echo "{\"method\": \"$1\", \"model\": \"$2\", \"num_speculative_tokens\
 bench() { vllm-npu-spec bench --output "$out/$1" "${@:2}"; }
 pair() {
     bench "$1" $large --speculative-config "$(spec draft_model $small)" \
-        --prompts $head/eval_prompts.json --rounds 4 --tokens 48 "${@:2}"
+        --prompts $head/eval_prompts.json --rounds 8 --tokens 48 "${@:2}"
 }
 demo() {
     bench "$1" $small --speculative-config "$(spec eagle3 $head)" \
-        --prompts $head/eval_prompts.json --rounds 12 --tokens 96 --repeats 3 "${@:2}"
+        --prompts $head/eval_prompts.json --rounds 20 --tokens 96 "${@:2}"
 }
 
 llama() (
@@ -27,22 +27,26 @@ llama() (
     server=$!
     trap 'kill $server; wait' EXIT
     until curl -sf http://127.0.0.1:18080/health >/dev/null; do kill -0 $server; sleep 1; done
-    pair "$1" --ways --server "$1=http://127.0.0.1:18080"
+    pair "$1" --ways replay --server "$1=http://127.0.0.1:18080"
 )
 
-parts="pair wrong-pair transformers llama.cpp demo wrong-demo sampled scaling host"
+parts="pair wrong-pair transformers llama.cpp llama.cpp-draft demo eager wrong-demo sampled scaling host"
 mkdir -p "$out"
 for part in ${*:-$parts}; do
     case $part in
-    pair) pair pair --ways replay plain ;;
-    transformers) pair transformers --ways --transformers ;;
+    pair) pair pair --ways plain replay ;;
+    transformers) pair transformers --ways replay --transformers ;;
     llama.cpp)
-        [[ ${TARGET_GGUF:-} && ${DRAFT_GGUF:-} ]] || { echo "Skipping llama.cpp."; continue; }
+        [[ ${TARGET_GGUF:-} ]] || { echo "Skipping $part."; continue; }
         llama llama.cpp
+        ;;
+    llama.cpp-draft)
+        [[ ${TARGET_GGUF:-} && ${DRAFT_GGUF:-} ]] || { echo "Skipping $part."; continue; }
         llama llama.cpp-draft -md "$DRAFT_GGUF" --spec-type draft-simple \
             --spec-draft-n-max 3 --spec-draft-p-min 0
         ;;
-    demo) demo demo --ways eager eager-drafter replay plain ;;
+    demo) demo demo --k 2 3 ;;
+    eager) demo eager ;;
     sampled) demo sampled --ways plain replay --temperature 1 ;;
     wrong-pair) pair wrong-pair --ways plain adaptive --synthetic 1 ;;
     wrong-demo) demo wrong-demo --ways plain adaptive --synthetic 1 ;;

@@ -16,8 +16,8 @@ from typing import Any
 from unittest.mock import patch
 
 from vllm_npu_spec.cli.bench.command import ENVIRONMENT
+from vllm_npu_spec.cli.bench.prompts import chat_prompts
 from vllm_npu_spec.cli.bench.shapes import FIELDS, LLAMA
-from vllm_npu_spec.cli.bench.workload import chat_prompts
 from vllm_npu_spec.cli.shutdown import shut_down
 
 HEAD = Path(__file__).parents[1] / "examples/smollm2-135m-eagle3"

@@ -1,21 +1,31 @@
-"""The bench's arithmetic, its reports, its client for servers, and what it refuses."""
+"""The bench's arithmetic, its turns, its verdict, its inputs, and what it refuses."""
 
 import json
+import os
+import random
+import shlex
+import subprocess
+import sys
 import threading
+from dataclasses import replace
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from vllm_npu_spec.cli.bench import plot, report
+from vllm_npu_spec.cli.bench import plot, process, report, turns, verdict
 from vllm_npu_spec.cli.bench.engine import engine_options
+from vllm_npu_spec.cli.bench.noise import speedup_range
 from vllm_npu_spec.cli.bench.peers import Server, Stopwatch
-from vllm_npu_spec.cli.bench.workload import BenchError, Run, Sample, Workload
+from vllm_npu_spec.cli.bench.prompts import read_prompts
+from vllm_npu_spec.cli.bench.workload import BenchError, Case, Run, Sample, Workload
 from vllm_npu_spec.cli.main import main
 
 SPEC = {"method": "eagle3", "rejection_sample_method": "synthetic"}
 WORK = Workload("model", SPEC, {}, {3: [[1, 2, 3], [4, 5, 6]]}, [2], 1, 10, 0.0, 1)
+REAL = Workload("model", {"model": "it's a head"}, {}, {None: [[1], [2]]}, [1], 4, 10, 0.0, 1)
 FACTS = {"device": "a chip", "used_bytes": 1, "weight_bytes": 900, "kv_bytes_a_token": 2}
 
 
@@ -23,26 +33,33 @@ FACTS = {"device": "a chip", "used_bytes": 1, "weight_bytes": 900, "kv_bytes_a_t
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")  # or the command would leave its own
+    monkeypatch.setattr(turns, "LOAD_SECONDS", 0)
+
+
+def at_speeds(*speeds):
+    return [Sample(100 / speed, 100, [0.1]) for speed in speeds]
 
 
 @pytest.fixture
 def summary():
     def sample(seconds, yields):
-        return Sample(seconds, sum(yields), 2, 100, 0.002, 0.1, yields)
+        return Sample(seconds, sum(yields), [seconds / 10], 2, 0, 100, 0.002, 0.1, yields)
 
-    repeats = [sample(seconds, [3, 1, 2, 2]) for seconds in (9, 0.5, 0.1)]
+    case, plain = Case(2, 3), [sample(0.5, [1] * 4)] * 3
+    repeats = [sample(seconds, [3, 1, 2, 2]) for seconds in (8, 0.5, 0.1)]
     runs = [
-        Run("plain", 2, 3, [sample(0.5, [1] * 4)], FACTS | {"k": 0, "bandwidth": 10_000}),
-        Run("replay", 2, 3, repeats, FACTS | {"k": 2, "bandwidth": 7_000}),
-        Run("a <peer>", 2, 3, [Sample(1, 4)]),
+        Run("plain", None, case, plain, FACTS | {"k": 0, "bandwidth": 10_000}),
+        Run("replay", None, case, repeats, FACTS | {"k": 2, "bandwidth": 7_000}, plain),
+        Run("a <peer>", None, case, [Sample(1, 4, [0.25])] * 3, {}, plain),
     ]
-    return report.summarise(WORK, runs)
+    return {"model": "model", **report.summarise(WORK, runs)}
 
 
 def test_figures_come_from_the_median_repeat_and_the_best_bandwidth(summary):
     expected = {
         "tokens_per_second": 16,
         "over_plain": 2,
+        "ttft_ms": 50,
         "ms_per_token": 125,
         "tokens_per_step": 2,
         "step_ms": 250,
@@ -52,26 +69,259 @@ def test_figures_come_from_the_median_repeat_and_the_best_bandwidth(summary):
     }
     row = summary["rows"][1]
     assert {name: row[name] for name in expected} == pytest.approx(expected)
-    assert row["acceptance"] == [0.75, 0.25]
+    assert (row["acceptance"], row["spread"]) == ([0.75, 0.25], [1, 80])
 
 
-def test_the_table_and_the_plot_show_every_row_and_the_synthetic_label(summary):
-    assert report.table(summary["rows"]).splitlines()[3].split()[-3:] == ["4.00", "0.50", "500.00"]
-    svg = plot.plot("title", report.conditions(summary), plot.panels_of(summary["rows"]))
-    root = ElementTree.fromstring(svg)
+def test_the_table_and_the_plot_show_spread_noise_and_the_synthetic_label(summary):
+    _, _, replay, peer = (line.split() for line in report.table(summary).splitlines())
+    assert (replay[3:6], replay[7]) == (["16.00", "1.0-80.0", "2.00"], "?")
+    assert peer[-6:] == ["4.00", "4.0-4.0", "0.50", "0.50-0.50", "250", "500.00"]
+    root = ElementTree.fromstring(plot.plot(summary))
     texts = "|".join(root.itertext())
-    assert "SYNTHETIC: set acceptance" in texts
-    assert "a <peer>" in texts
+    assert all(text in texts for text in ("SYNTHETIC: set acceptance", "a <peer>", ") ?"))
     plain, replay, peer = (int(bar.get("width")) for bar in root if bar.get("height") == "18")
     assert (plain, peer) == pytest.approx((replay / 2, replay / 4), abs=1)
+    whisker = [part.get("d") for part in root if part.get("d")][1]
+    assert f"H{plot.LABELS + 5 * replay}m" in whisker
+
+
+def test_arrivals_count_from_each_requests_arrival():
+    turn = Sample(5, 22, [0.25, 0.75], steps=10, replays=9, step_yields=[2, 2, 3, 1])
+    run = Run("replay", None, Case(8, 3, 2.0), [turn], FACTS | {"k": 2})
+    (row,) = report.summarise(WORK, [run])["rows"]
+    keys = ("tokens_per_second", "ttft_ms", "ttft_p95_ms", "ms_per_token", "replay_share")
+    assert [row[key] for key in keys] == pytest.approx([4.4, 500, 750, 200, 0.9])
+
+
+@pytest.mark.parametrize("count", [3, 8, 20])
+def test_the_range_holds_the_true_ratio_19_times_in_20(count):
+    rng, hits = random.Random(0), 0
+    for _ in range(600):
+        drift = [rng.lognormvariate(0, 0.2) for _ in range(count)]
+        ours, theirs = (
+            at_speeds(*(ratio * speed * rng.lognormvariate(0, 0.15) for speed in drift))
+            for ratio in (1.3, 1)
+        )
+        low, high = speedup_range(ours, theirs)
+        hits += low <= 1.3 <= high
+    assert 0.92 < hits / 600 < 0.98
+
+
+def test_drift_that_hits_both_ways_cancels_and_two_turns_give_no_range():
+    assert speedup_range(at_speeds(3, 30, 9), at_speeds(2, 20, 6)) == pytest.approx((1.5, 1.5))
+    assert speedup_range(at_speeds(3, 3), at_speeds(2, 2)) is None
+
+
+def judged(gains, work=REAL, plain=(10, 10, 10, 10), **more):
+    """`gains` maps (batch, way, K) to that way's speed in each turn."""
+    baseline = at_speeds(*plain)
+    runs = [Run("plain", None, Case(batch, None), baseline) for batch in {b for b, _, _ in gains}]
+    for (batch, way, k), speeds in gains.items():
+        samples = [replace(turn, step_yields=[2]) for turn in at_speeds(*speeds)]
+        runs.append(Run(way, k, Case(batch, None), samples, FACTS | {"k": k}, baseline, **more))
+    summary = report.summarise(work, runs)
+    return summary, verdict.verdicts(work, summary)
+
+
+def test_the_verdict_is_the_setting_that_wins_at_every_batch_size_ready_to_paste():
+    gains = {(1, "replay", 2): [15] * 4, (1, "replay", 5): [30] * 4, (1, "eager", 1): [90] * 4}
+    gains |= {(8, "replay", 2): [12] * 4, (8, "replay", 5): [9] * 4, (8, "eager", 1): [90] * 4}
+    summary, (only,) = judged(gains)
+    flag, value = shlex.split(only["flags"])
+    assert flag == "--speculative-config"
+    assert json.loads(value) == {"model": "it's a head", "num_speculative_tokens": 2}
+    assert (only["cases"], summary["warnings"]) == (["batch 1", "batch 8"], [])
+
+
+def test_batch_sizes_that_disagree_get_a_verdict_each():
+    _, (small, large) = judged({(1, "adaptive", 3): [15] * 4, (8, "adaptive", 3): [8] * 4})
+    assert json.loads(shlex.split(small["flags"])[3]) == {"npu_spec": {"adaptive": True}}
+    assert (large["speculate"], large["flags"]) == (False, "")
+    assert "do not speculate at batch 8: it is slower" in large["text"]
+
+
+def test_a_threefold_gain_that_comes_from_one_stall_is_not_believed():
+    summary, (only,) = judged({(1, "replay", 3): [10] * 4}, plain=(10, 1.1, 10, 10), other_load=0.9)
+    assert summary["rows"][1]["over_plain"] > 3
+    assert (summary["rows"][1]["within_noise"], only["speculate"]) == (True, False)
+    noise, busy, unsteady = summary["warnings"]
+    assert ("cannot be told" in noise, "90%" in busy, "9.1-fold" in unsteady) == (True,) * 3
+
+
+def test_set_acceptance_gives_a_break_even_point_and_no_verdict():
+    _, (only,) = judged({(1, "replay", 3): [16] * 4}, replace(REAL, spec=SPEC))
+    assert (only["speculate"], only["flags"]) == (None, "")
+    assert "1.25 tokens a step at K=3" in only["text"]
+
+
+class Card:
+    """Holds so many engines, and notes the turns that they take."""
+
+    def __init__(self, room):
+        self.room, self.engines, self.log = room, set(), []
+
+    def run(self, names, error=process.Crashed):
+        card = self
+
+        class Engine(process.Subprocess):
+            def __init__(self, name):
+                self.name = name
+
+            def prepare(self, cases):
+                if len(card.engines) == card.room:
+                    raise error("out of memory")
+                card.engines.add(self)
+                return {case: {} for case in cases}
+
+            def take_turn(self, case, prompts):
+                card.log.append(f"{self.name}{prompts[0][0]}")
+                return Sample(1, 1, [1])
+
+            def close(self):
+                card.engines.discard(self)
+
+        work = replace(REAL, rounds=2)
+        entries = [turns.Entry(n, None, work.cases(), lambda _, n=n: Engine(n)) for n in names]
+        return work, [run for runs in turns.Turns(work, entries).run() for run in runs]
+
+
+@pytest.mark.parametrize(
+    ("room", "order"),
+    [(3, "a1 b1 c1 b2 c2 a2"), (2, "a1 b1 b2 a2 a1 c1 c2 a2"), (1, "a1 a2 b1 b2 c1 c2")],
+)
+def test_ways_take_turns_with_the_baseline_as_far_as_memory_allows(room, order, monkeypatch):
+    monkeypatch.setattr(turns, "host_has_room", lambda loaded: True)
+    card = Card(room)
+    work, runs = card.run("abc")
+    assert (" ".join(card.log), card.engines) == (order, set())
+    assert [(run.way, bool(run.baseline)) for run in runs] == [("a", 0), ("b", 1), ("c", 1)]
+    assert ("b, c did not fit" in str(report.summarise(work, runs)["warnings"])) == (room == 1)
+
+
+def test_a_refused_setting_or_an_engine_too_large_by_itself_ends_the_run(monkeypatch):
+    monkeypatch.setattr(turns, "host_has_room", lambda loaded: True)
+    with pytest.raises(BenchError, match="a: out of memory"):
+        Card(0).run("ab")
+    card = Card(1)
+    with pytest.raises(BenchError, match="b: "):
+        card.run("ab", BenchError)
+    assert card.log == []
+
+
+def test_a_containers_memory_limit_is_heeded(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "LIMIT_FILES", ["absent", "limit"])
+    monkeypatch.setattr(process, "_resident_bytes", lambda pid: 1000)
+    loaded = [type("Engine", (), {"process": type("Process", (), {"pid": 1})})]
+    for limit, fits in (("max\n", True), ("3500\n", True), ("2500\n", False)):
+        (tmp_path / "limit").write_text(limit)
+        assert process.host_has_room(loaded) == fits
+
+
+@pytest.mark.parametrize(
+    ("start", "kind", "message"),
+    [
+        (sys.exit, process.Crashed, "process died"),
+        (partial(divmod, 1, 0), process.Crashed, "Traceback.*ZeroDivisionError"),
+        (partial(int, "no memory"), process.Crashed, "no memory"),
+        (partial(int, "a bad setting"), BenchError, "^invalid .* 'a bad setting'$"),
+    ],
+)
+def test_only_a_refused_setting_is_not_worth_another_start(start, kind, message):
+    contender = process.Subprocess(start)
+    with pytest.raises(BenchError, match=f"(?s){message}") as caught:
+        contender.prepare([])
+    contender.close()
+    assert caught.type is kind
 
 
 def test_each_way_has_its_own_switch():
-    assert engine_options(WORK, "plain")["speculative_config"] is None
-    assert engine_options(WORK, "eager")["enforce_eager"]
-    assert engine_options(WORK, "eager-drafter")["speculative_config"]["enforce_eager"]
-    assert engine_options(WORK, "adaptive")["additional_config"]["npu_spec"]["adaptive"]
-    assert "enforce_eager" not in str(engine_options(WORK, "replay"))
+    def options(way, k=None, **changes):
+        return engine_options(replace(WORK, **changes), way, k, 32)
+
+    assert options("plain")["speculative_config"] is None
+    assert options("eager")["enforce_eager"]
+    assert options("eager-drafter")["speculative_config"]["enforce_eager"]
+    assert "enforce_eager" not in str(options("replay"))
+    unfused = {"additional_config": {"npu_spec": {"fused": False}}}
+    settings = options("adaptive", engine_args=unfused)["additional_config"]["npu_spec"]
+    assert settings == {"fused": False, "adaptive": True}
+    swept = options("replay", 1, spec={"synthetic_acceptance_length": 2.8})["speculative_config"]
+    assert swept == {"num_speculative_tokens": 1, "synthetic_acceptance_length": 2}
+
+
+def test_an_engine_takes_the_cache_that_the_workload_fills_unless_told_otherwise():
+    def blocks(**engine_args):
+        options = engine_options(replace(WORK, engine_args=engine_args), "plain", None, 32)
+        return options.get("num_gpu_blocks_override")
+
+    assert 2 * 3 < blocks() < 16  # two requests of 93 tokens
+    assert 1024 < blocks(max_model_len=32768) < 1040
+    assert blocks(gpu_memory_utilization=0.4) is blocks(kv_cache_memory_bytes=1 << 30) is None
+
+
+FIRST, SECOND = "Wie groß ist π?", "你好\u2028[1]"
+
+
+def chat(text, tools=None):
+    return {"messages": [{"role": "user", "content": text}], "tools": tools}
+
+
+def lines(*records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\r\n" for record in records)
+
+
+ANSWERED = [*chat(FIRST)["messages"], {"role": "assistant", "content": "3"}]
+SHAREGPT = [{"from": "human", "value": FIRST}, {"from": "gpt", "value": "3"}]
+PARTS = [{"role": "user", "content": [{"type": "text", "text": SECOND}]}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.txt", f"\ufeff{FIRST}\r\n\r\n{SECOND}", [FIRST, SECOND]),
+        ("a.txt", '[1] is a note\n"Quoted"\n42\n', ["[1] is a note", '"Quoted"', "42"]),
+        ("a.json", json.dumps([FIRST, SECOND], indent=1), [FIRST, SECOND]),
+        ("a.jsonl", lines(FIRST, SECOND), [FIRST, SECOND]),
+        ("a", lines({"prompt": FIRST}, {"turns": [SECOND, "And?"]}), [FIRST, SECOND]),
+        ("a.json", json.dumps(ANSWERED), [chat(FIRST)]),
+        ("a.json", json.dumps([{"conversations": SHAREGPT}, PARTS]), [chat(FIRST), chat(SECOND)]),
+        ("a.jsonl", lines({"body": chat(FIRST, ["tool"])}), [chat(FIRST, ["tool"])]),
+    ],
+    ids=lambda value: value if value in ("a", "a.txt", "a.json", "a.jsonl") else "",
+)
+def test_prompts_come_in_the_formats_that_people_have(name, text, expected, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read_prompts(tmp_path / name) == expected
+
+
+def test_prompts_are_utf8_whatever_the_locale(tmp_path):
+    (tmp_path / "a.txt").write_bytes(FIRST.encode())
+    code = (
+        "from vllm_npu_spec.cli.bench.prompts import *; print(ascii(read_prompts(Path('a.txt'))))"
+    )
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    shown = subprocess.check_output([sys.executable, "-c", code], env=ascii_locale, text=True)
+    assert shown.strip() == ascii([FIRST])
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", FIRST.encode("utf-16"), "Save it as UTF-8"),
+        ("a.txt", b" \n", "holds no prompt"),
+        ("a.json", b"[]", "holds no prompt"),
+        ("a.json", b'["one", "two"', "a.json is not JSON"),
+        ("a.json", b'["one", ""]', "item 2: a prompt is a text"),
+        ("a.jsonl", b'{"prompt": "one"}\n\n{"prompt"\n', "line 3, is not JSON"),
+        ("a.jsonl", b'{"prompt": "one"}\n{"id": 2}\n', "line 2: a prompt is a text"),
+        ("a.json", b'[{"role": "assistant", "content": "a"}]', "no message to answer"),
+        ("a.json", b'[{"role": "user", "content": [{"type": "image_url"}]}]', "only text"),
+    ],
+)
+def test_a_bad_prompt_is_named_by_its_place(name, data, message, tmp_path):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(BenchError, match=message):
+        read_prompts(tmp_path / name)
 
 
 def test_transformers_is_timed_from_its_first_tokens_to_its_first_end():
@@ -106,24 +356,36 @@ def server():
 
 
 def test_a_server_gets_the_same_token_ids_and_is_credited_with_its_own_count(server):
-    (run,) = Server("peer", server.url + "/v1/").time(WORK)
-    assert run.samples[0].tokens == 2 * 9
-    assert sorted(body["prompt"] for body in server.bodies[-2:]) == WORK.prompts[3]
-    assert {(body["model"], body["max_tokens"]) for body in server.bodies[-2:]} == {("served", 10)}
+    peer = Server(WORK, "peer", server.url + "/v1/")
+    sample = peer.take_turn(Case(2, 3), WORK.prompts[3])
+    assert (sample.tokens, len(sample.first_token_seconds)) == (2 * 9, 2)
+    assert sorted(body["prompt"] for body in server.bodies) == WORK.prompts[3]
+    assert {(body["model"], body["max_tokens"]) for body in server.bodies} == {("served", 10)}
+    assert peer.take_turn(Case(2, 3, 100.0), WORK.prompts[3]).tokens == 2 * 10
+
+
+def test_the_first_server_is_the_baseline_without_plain(server, tmp_path, capsys):
+    peers = f"--server one={server.url} --server two={server.url}"
+    assert main(["bench", *f"--shape tiny --contexts 2 --rounds 3 {peers} --ways".split()]) == 0
+    assert "x one" in capsys.readouterr().out
+    one, two = json.loads((tmp_path / "bench.json").read_text())["rows"]
+    assert two["speedup"] == two["tokens_per_second"] / one["tokens_per_second"]
+    prompts = [body["prompt"] for body in server.bodies[2:]]  # after each one's warm-up
+    assert prompts[::2] == prompts[1::2] != prompts[:1] * 3
 
 
 def test_a_failing_server_is_named(server):
-    peer = Server("peer", server.url)
+    peer = Server(WORK, "peer", server.url)
     server.chunks.pop()
     with pytest.raises(BenchError, match=r"peer .* with token counts"):
-        peer.time(WORK)
+        peer.decode([[1]], 2)
     server.status = 400
     with pytest.raises(BenchError, match=r"peer .* answered 400"):
-        peer.time(WORK)
+        peer.decode([[1]], 2)
     server.shutdown()
     server.server_close()
     with pytest.raises(BenchError, match="cannot be reached"):
-        peer.time(WORK)
+        peer.decode([[1]], 2)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +399,13 @@ def test_a_failing_server_is_named(server):
         ("model --speculative-config {", "is not JSON"),
         ("model --engine-args []", "must be a JSON object"),
         ("model --prompts absent.json", "cannot read absent.json"),
-        ("model --prompts numbers.json", "a list of strings"),
+        ("model --prompts numbers.json", "item 1: a prompt is a text"),
+        ("model --k 2", "need --speculative-config"),
+        ("--shape tiny --k 2 --ways plain", "needs a way that drafts"),
+        ("model --arrivals 0", "must be at least 0.001"),
+        ("model --requests 5", "needs --arrivals"),
+        ("model --arrivals 1 --transformers", "only whole batches"),
+        ("model --arrivals 1 --batch-sizes 1 2", "give one of --batch-sizes"),
         ("model --server 127.0.0.1", "must be like"),
         ("model --ways replay", "need --speculative-config"),
         ("model --synthetic 2", "need --speculative-config"),

@@ -5,22 +5,25 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from vllm_npu_spec.cli.bench import plot, report, workload
-from vllm_npu_spec.cli.bench.engine import WAYS, time_engine
-from vllm_npu_spec.cli.bench.peers import Server, time_transformers
+from vllm_npu_spec.cli.bench import plot, prompts, report, verdict
+from vllm_npu_spec.cli.bench.engine import WAYS, Engine
+from vllm_npu_spec.cli.bench.peers import Server, Transformers
+from vllm_npu_spec.cli.bench.process import Subprocess
 from vllm_npu_spec.cli.bench.shapes import SHAPES, write_shape
-from vllm_npu_spec.cli.bench.workload import BenchError, Run, Workload
+from vllm_npu_spec.cli.bench.turns import Entry, Turns
+from vllm_npu_spec.cli.bench.workload import ARRIVAL_SECONDS, BenchError, Prompts, Run, Workload
 
-DEFAULT_WAYS = ["plain", "eager", "eager-drafter", "replay"]
+DEFAULT_WAYS, SWEEP_WAYS = ["plain", "eager", "eager-drafter", "replay"], ["plain", "replay"]
 SHAPE_TOKENS_A_STEP, SHAPE_CONTEXT = 2.8, 1024
+ARRIVAL_BATCH = 32
 ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_NO_USAGE_STATS": "1",
@@ -43,12 +46,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", default="auto", choices=("auto", "float32", "bfloat16", "float16"))
     add("--engine-args", type=_json_object, default={}, metavar="JSON", help="more for vllm.LLM")
     ways = "; ".join(f"{way}: {meaning}" for way, meaning in WAYS.items())
-    add("--ways", nargs="*", choices=WAYS, metavar="WAY", help=f"{ways} (default: the first four)")
-    add("--batch-sizes", type=count, default=[1], nargs="+", metavar="N", help="default: 1")
+    ways += " (default: the first four; with --k or --arrivals, plain and replay)"
+    add("--ways", nargs="*", choices=WAYS, metavar="WAY", help=ways)
+    add("--k", type=count, nargs="+", metavar="K", help="try each as num_speculative_tokens")
+    add(
+        "--batch-sizes",
+        type=count,
+        nargs="+",
+        metavar="N",
+        help=f"default: 1; with --arrivals, the most requests at once (default: {ARRIVAL_BATCH})",
+    )
+    add(
+        "--arrivals",
+        type=_at_least(0.001, float),
+        nargs="+",
+        metavar="RATE",
+        help="send so many requests a second, in place of whole batches",
+    )
+    add(
+        "--requests",
+        type=count,
+        metavar="N",
+        help=f"a round of --arrivals (default: those of {ARRIVAL_SECONDS} seconds)",
+    )
     inputs = parser.add_mutually_exclusive_group().add_argument
-    inputs("--prompts", type=_texts, metavar="FILE", help="a JSON list of chat messages")
+    inputs(
+        "--prompts",
+        type=_prompts,
+        metavar="FILE",
+        help="a prompt a line, or texts or chats as JSON or JSON Lines; in UTF-8",
+    )
     inputs("--contexts", type=count, nargs="+", metavar="N", help="random prompts of N tokens")
-    add("--rounds", type=count, default=4, metavar="N", help="batches a repeat (default: 4)")
+    add("--rounds", type=count, default=8, metavar="N", help="turns a repeat (default: 8)")
     add("--tokens", type=_at_least(2), default=128, metavar="N", help="a request (default: 128)")
     add("--temperature", type=_at_least(0, float), default=0.0, metavar="T", help="default: 0")
     add("--repeats", type=count, default=1, metavar="N", help="report the median of N")
@@ -77,39 +106,54 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _bench(args: argparse.Namespace, folder: Path) -> None:
-    drafted = bool(args.shape or args.speculative_config)
-    ways = (DEFAULT_WAYS if drafted else ["plain"]) if args.ways is None else args.ways
-    if not drafted and (args.synthetic or set(ways) - {"plain"}):
-        raise BenchError("--synthetic, and every way but plain, need --speculative-config.")
+    ways = _ways(args)
+    _check(args, ways)
+    args.batch_sizes = args.batch_sizes or [ARRIVAL_BATCH if args.arrivals else 1]
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    work, runs = _workload(args, folder), list[Run]()
+    with closing(Turns(work, _entries(args, work, ways))) as turns:
+        for new in turns.run():
+            runs += new
+            summary = _save(args, work, runs)  # A later failure loses nothing.
+    print(f"\n{summary['model']}\n{report.conditions(summary)}\n\n{report.table(summary)}")
+    print(f"\nWrote {args.output}.json and {args.output}.svg.")
+    for warning in summary["warnings"]:
+        print(f"Warning: {warning}")
+    for each in summary["verdicts"]:
+        print(f"\n{verdict.show(each)}")
+    if not summary["verdicts"]:
+        print("\nA verdict needs a --speculative-config, and the ways plain and replay.")
+
+
+def _ways(args: argparse.Namespace) -> list[str]:
+    if args.ways is not None:
+        return list(dict.fromkeys(args.ways))
+    if not (args.shape or args.speculative_config):
+        return ["plain"]
+    return SWEEP_WAYS if args.k or args.arrivals else DEFAULT_WAYS
+
+
+def _check(args: argparse.Namespace, ways: list[str]) -> None:
+    drafted_ways = set(ways) - {"plain"}
+    if not (args.shape or args.speculative_config) and (args.synthetic or args.k or drafted_ways):
+        raise BenchError("--synthetic, --k, and every way but plain, need --speculative-config.")
     if not (ways or args.transformers or args.server):
         raise BenchError("There is nothing to time. Name --ways, --transformers or --server.")
+    if args.k and not drafted_ways:
+        raise BenchError("--k needs a way that drafts. Add replay to --ways.")
     if args.shape and args.prompts:
         raise BenchError("A --shape has no tokenizer for --prompts. Use --contexts.")
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    servers = [Server(*pair) for pair in args.server]
-    work, runs = _workload(args, folder), list[Run]()
-
-    def transformers() -> list[Run]:
-        ours = runs[0].facts.get("dtype") if runs else None
-        dtype = ours or ("float32" if args.dtype == "auto" else args.dtype)
-        return _in_own_process(time_transformers, work, dtype)
-
-    jobs: list[Callable[[], list[Run]]] = [
-        *(partial(_in_own_process, time_engine, work, way) for way in dict.fromkeys(ways)),
-        *([transformers] if args.transformers else []),
-        *(partial(server.time, work) for server in servers),
-    ]
-    for number, job in enumerate(jobs, 1):
-        print(f"[{number}/{len(jobs)}] starting", file=sys.stderr)
-        runs += job()
-        summary = _save(args, work, runs)  # A later failure loses nothing.
-    print(f"\n{summary['model']}\n{report.conditions(summary)}\n\n{report.table(summary['rows'])}")
-    print(f"\nWrote {args.output}.json and {args.output}.svg.")
+    if args.requests and not args.arrivals:
+        raise BenchError("--requests needs --arrivals. A batch's size is set by --batch-sizes.")
+    if args.arrivals and args.transformers:
+        raise BenchError("transformers takes only whole batches. Drop it, or --arrivals.")
+    if args.arrivals and len(set(args.batch_sizes or ())) > 1:
+        raise BenchError("With --arrivals, give one of --batch-sizes: the most requests at once.")
+    if len(dict(args.server)) < len(args.server):
+        raise BenchError("Give each --server its own name.")
 
 
 def _workload(args: argparse.Namespace, folder: Path) -> Workload:
-    from transformers import AutoConfig
-
     model, spec, length = args.model, args.speculative_config, args.synthetic
     engine_args, contexts = {"dtype": args.dtype} | args.engine_args, args.contexts
     if args.shape:
@@ -118,46 +162,68 @@ def _workload(args: argparse.Namespace, folder: Path) -> Workload:
         length, contexts = length or SHAPE_TOKENS_A_STEP, contexts or [SHAPE_CONTEXT]
     if length:
         spec |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": length}
-    sizes = sorted(set(args.batch_sizes))
+    sizes, rates = sorted(set(args.batch_sizes)), tuple(sorted(set(args.arrivals or ())))
+    amounts = args.rounds, args.tokens, args.temperature, args.repeats
+    pools: dict[int | None, Any] = {context: [] for context in contexts or [None]}
+    work = Workload(model, spec, engine_args, pools, sizes, *amounts, rates, args.requests)
     try:
-        vocab, count = AutoConfig.from_pretrained(model).vocab_size, sizes[-1] * args.rounds
-        prompts = {n: workload.random_prompts(count, n, vocab) for n in contexts or ()} or {
-            None: workload.chat_prompts(model, args.prompts or list(workload.CHAT_PROMPTS))
-        }
+        return replace(work, prompts=_token_ids(work, args.prompts or prompts.CHAT_PROMPTS))
     except (OSError, ValueError) as error:
         raise BenchError(f"Cannot load {model}: {error}") from error
-    amounts = args.rounds, args.tokens, args.temperature, args.repeats
-    return Workload(model, spec, engine_args, prompts, sizes, *amounts)
 
 
-def _in_own_process(job: Callable[..., list[Run]], *args: Any) -> list[Run]:
-    """So that each engine finds the device's memory free."""
-    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        try:
-            return pool.submit(_explained, job, *args).result()
-        except BrokenExecutor as error:
-            raise BenchError("The engine's process died, perhaps for lack of memory.") from error
+def _token_ids(work: Workload, texts: Sequence[prompts.Prompt]) -> dict[int | None, Prompts]:
+    """Only as many as the rounds will use, since the longest sizes the engines."""
+    from transformers import AutoConfig
+
+    count = work.rounds * max(map(work.turn_size, work.cases()))
+    given = work.engine_args
+    options = {name: given[name] for name in ("trust_remote_code", "revision") if name in given}
+    if None in work.prompts:
+        tokenizer = given.get("tokenizer") or work.model
+        return {None: prompts.chat_prompts(tokenizer, texts[:count], **options)}
+    vocab = AutoConfig.from_pretrained(work.model, **options).get_text_config().vocab_size
+    return {n: prompts.random_prompts(count, n, vocab) for n in filter(None, work.prompts)}
 
 
-def _explained(job: Callable[..., list[Run]], *args: Any) -> list[Run]:
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The bench steps the engine itself.
-    try:
-        return job(*args)
-    except (ValueError, TypeError) as error:  # how vLLM and the plugin refuse a setting
-        raise BenchError(str(error)) from error
+def _entries(args: argparse.Namespace, work: Workload, ways: list[str]) -> list[Entry]:
+    """The first is the baseline: plain decoding, or else a server, or else the first way."""
+    cases = work.cases()
+
+    def engine(way: str, k: int | None) -> Entry:
+        return Entry(way, k, cases, lambda _: Subprocess(partial(Engine, work, way, k)))
+
+    def server(name: str, url: str) -> Entry:
+        reached = Server(work, name, url)  # now, so that a wrong URL costs no engine's start
+        return Entry(name, None, cases, lambda _: reached)
+
+    def transformers(assisted: bool, ours: dict[str, Any]) -> Subprocess:
+        dtype = ours.get("dtype") or ("float32" if args.dtype == "auto" else args.dtype)
+        return Subprocess(partial(Transformers, work, dtype, assisted))
+
+    entries = [engine("plain", None)] if "plain" in ways else []
+    entries += [server(name, url) for name, url in args.server]
+    sweep: Sequence[int | None] = sorted(set(args.k or ())) or (None,)
+    entries += [engine(way, k) for way in ways if way != "plain" for k in sweep]
+    if args.transformers:
+        entries.append(Entry("transformers", None, cases, partial(transformers, False)))
+        singles = [case for case in cases if case.batch == 1]  # An assistant takes no batches.
+        if singles and (work.spec or {}).get("method") == "draft_model" and not work.dummy:
+            assisted = partial(transformers, True)
+            entries.append(Entry("transformers-assisted", None, singles, assisted))
+    return entries
 
 
 def _save(args: argparse.Namespace, work: Workload, runs: list[Run]) -> dict[str, Any]:
     name = args.model or f"{args.shape} shape"
     summary = {"model": name, "arguments": vars(args), **report.summarise(work, runs)}
+    summary["verdicts"] = verdict.verdicts(work, summary)
     Path(f"{args.output}.json").write_text(json.dumps(summary, indent=1, default=str) + "\n")
-    panels = plot.panels_of(summary["rows"])
-    svg = plot.plot(f"{name}: tokens a second", report.conditions(summary), panels)
-    Path(f"{args.output}.svg").write_text(svg)
+    Path(f"{args.output}.svg").write_text(plot.plot(summary), encoding="utf-8", errors="replace")
     return summary
 
 
-def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
+def _at_least(least: float, kind: type = int) -> Callable[[str], Any]:
     def number(text: str) -> Any:
         if not least <= kind(text) < math.inf:
             raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
@@ -176,14 +242,11 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _texts(path: str) -> list[str]:
+def _prompts(path: str) -> list[prompts.Prompt]:
     try:
-        texts = json.loads(Path(path).read_text())
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {path} as JSON: {error}") from error
-    if not (isinstance(texts, list) and texts and all(t and isinstance(t, str) for t in texts)):
-        raise argparse.ArgumentTypeError(f"{path} must hold a list of strings, none of them empty")
-    return texts
+        return prompts.read_prompts(Path(path))
+    except BenchError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _named_url(text: str) -> tuple[str, str]:

@@ -48,7 +48,7 @@ class TimedOutput(AsyncModelRunnerOutput):
             return ready.get_output()
 
     def get_kv_connector_output(self) -> None:
-        """KV connectors are refused at start-up."""
+        """With a connector, the worker wraps this output."""
 
 
 class TimedWorker(Worker):
@@ -74,7 +74,7 @@ class TimedWorker(Worker):
         passes = [(step.target.model, 1), *([(drafter, k)] if drafter else [])]
         facts = {"device": device.chip_name(), "dtype": str(model.dtype).removeprefix("torch.")}
         sizes = {"k": k, "threads": torch.get_num_threads(), "used_bytes": device.used_bytes()}
-        if model.is_moe or model.quantization:  # What they read depends on routing and formats.
+        if not self._reads_are_known():
             return facts | sizes
         size = model.dtype.itemsize
         weights = sum(n * _bytes_read(module, size) for module, n in passes)
@@ -89,6 +89,13 @@ class TimedWorker(Worker):
         shards = self.parallel_config.decode_context_parallel_size
         sizes |= {"weight_bytes": weights, "kv_bytes_a_token": keys * size // shards}
         return facts | sizes | {"bandwidth": _bandwidth(min(weights, PROBE_BYTES), model.dtype)}
+
+    def _reads_are_known(self) -> bool:
+        """True if each pass reads all weights and all keys, and each draft takes one pass."""
+        model, spec = self.model_config, self.speculative_config
+        if model.is_moe or model.quantization or model.is_hybrid:
+            return False
+        return not (spec and spec.speculator_config.parallel_drafting)
 
 
 def _bytes_read(model: VllmModule, itemsize: int) -> int:
