@@ -1,6 +1,7 @@
 """A worker's side of a KV connector: show it the cache, and call it around each step."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -48,9 +49,18 @@ def connect(
     }
     (group,) = planned.kv_cache_groups
     shown = replace(planned, kv_cache_groups=[replace(group, kv_cache_specs=specs)])
+    config = _without_layers(config)
     with set_current_vllm_config(config):
         ensure_kv_transfer_initialized(config, shown)
         return ActiveKVConnector(config, views)
+
+
+def _without_layers(config: VllmConfig) -> VllmConfig:
+    """A connector would cut blocks to fit the kernels that vLLM's layers name, which never run."""
+    config = copy(config)
+    config.compilation_config = copy(config.compilation_config)
+    config.compilation_config.static_forward_context = {}
+    return config
 
 
 @dataclass
