@@ -13,7 +13,6 @@ from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.devices.span import Layout
 from vllm_npu_spec.models.block_heads import setting
 from vllm_npu_spec.models.eagle_heads import aux_layers
-from vllm_npu_spec.models.shapes import is_latent
 from vllm_npu_spec.spec_decode.heads import check_head
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
@@ -58,11 +57,6 @@ class BlockProposer(Proposer):
                     f"The config.json of {head.model} has no valid {name}. Add the value that "
                     "the head was trained with."
                 )
-        if 0 in layers and is_latent(config.model_config):
-            raise ValueError(
-                f"{head.model} reads its target's embeddings, and an MLA target does not expose "
-                "them. Use a head that reads only the outputs of layers."
-            )
         if config.parallel_config.decode_context_parallel_size > 1:
             raise ValueError(
                 f"vllm-npu-spec cannot run a {spec.method} head under decode context parallelism. "
