@@ -7,7 +7,7 @@ from importlib import import_module
 # Each is a package beside this file, whose `command` has `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
     "check": "test this host's device: versions, kernels, assumptions and graphs",
-    "bench": "time speculative decoding four ways, beside peers",
+    "bench": "time a drafter against plain decoding, and say whether it pays",
 }
 
 
