@@ -1,44 +1,116 @@
 """Settings and tensor helpers that generation, training and evaluation share."""
 
-import json
+import argparse
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 from torch import Tensor
+from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 FOLDER = Path(__file__).parent
-WORK_DIR = Path(".cache/smollm2-135m-eagle3")
-CONFIG = json.loads((FOLDER / "config.json").read_text())
-TARGET: str = CONFIG["speculators_config"]["verifier"]["name_or_path"]
-NUM_DRAFTS: int = CONFIG["speculators_config"]["proposal_methods"][0]["speculative_tokens"]
-AUX_LAYERS: list[int] = CONFIG["eagle_aux_hidden_state_layer_ids"]
-
-# The head's layer has the same shape as the target's layers.
-LAYER = CONFIG["transformer_layer_config"]
-HIDDEN: int = LAYER["hidden_size"]
-HEADS: int = LAYER["num_attention_heads"]
-KV_HEADS: int = LAYER["num_key_value_heads"]
-HEAD_DIM: int = LAYER["head_dim"]
-EPS: float = LAYER["rms_norm_eps"]
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+NUM_DRAFTS = 3
+DRAFT_VOCAB = 8192
 
 
-def load_target_weights() -> dict[str, Tensor]:
-    return load_file(hf_hub_download(TARGET, "model.safetensors"))
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--target", default=DEFAULT_TARGET, help="a Llama, Mistral, Qwen2 or Qwen3 chat model"
+    )
+    parser.add_argument("--work-dir", type=Path, help="default: .cache/<target's name>-eagle3")
+    return parser
 
 
-def rms_norm(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + EPS)
+class Recipe:
+    """The head for one target: a Llama layer of the same shape as the target's layers."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.target: str = args.target
+        name = Path(self.target).name.lower().removesuffix("-instruct")
+        self.work_dir: Path = args.work_dir or Path(f".cache/{name}-eagle3")
+        self.head_dir = FOLDER if self.target == DEFAULT_TARGET else self.work_dir / "head"
+
+        self._config = config = AutoConfig.from_pretrained(self.target)
+        if config.model_type not in FAMILIES or hasattr(config, "quantization_config"):
+            raise SystemExit(
+                f"{self.target} is quantized, or not one of {', '.join(FAMILIES)}. "
+                "Give --target a float model of these families, or train with speculators."
+            )
+        self.hidden: int = config.hidden_size
+        self.inner: int = config.intermediate_size
+        self.heads: int = config.num_attention_heads
+        self.kv_heads: int = config.num_key_value_heads
+        self.head_dim: int = getattr(config, "head_dim", None) or self.hidden // self.heads
+        self.vocab: int = config.vocab_size
+        self.draft_vocab = min(DRAFT_VOCAB, self.vocab)
+        depth = config.num_hidden_layers
+        self.aux_layers = sorted({depth * 8 // 15, depth * 4 // 5, depth - 1})
+        self._eps, self._theta = config.rms_norm_eps, float(config.rope_parameters["rope_theta"])
+
+    def rms_norm(self, x: Tensor) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self._eps)
+
+    def rope(self, x: Tensor, positions: Tensor) -> Tensor:
+        """The head's, on `x` [..., head_dim]; `positions` broadcasts against its other axes."""
+        exponents = torch.arange(0, self.head_dim, 2) / self.head_dim
+        angles = positions[..., None] * self._theta**-exponents
+        return rotate(x, angles.cos(), angles.sin())
+
+    def head_config(self) -> dict:
+        """In the speculators format."""
+        proposal = {
+            "proposal_type": "greedy",
+            "speculative_tokens": NUM_DRAFTS,
+            "verifier_accept_k": 1,
+            "accept_tolerance": 0.0,
+        }
+        verifier = {"name_or_path": self.target, "architectures": self._config.architectures}
+        return {
+            "architectures": ["Eagle3DraftModel"],
+            "speculators_model_type": "eagle3",
+            "speculators_config": {
+                "algorithm": "eagle3",
+                "default_proposal_method": "greedy",
+                "proposal_methods": [proposal],
+                "verifier": verifier,
+            },
+            "draft_vocab_size": self.draft_vocab,
+            "eagle_aux_hidden_state_layer_ids": self.aux_layers,
+            "norm_before_residual": True,
+            "target_hidden_size": self.hidden,
+            "dtype": "bfloat16",
+            "transformer_layer_config": {
+                "model_type": "llama",
+                "vocab_size": self.vocab,
+                "hidden_size": self.hidden,
+                "intermediate_size": self.inner,
+                "num_hidden_layers": 1,
+                "num_attention_heads": self.heads,
+                "num_key_value_heads": self.kv_heads,
+                "head_dim": self.head_dim,
+                "hidden_act": "silu",
+                "attention_bias": False,
+                "mlp_bias": False,
+                "max_position_embeddings": self._config.max_position_embeddings,
+                "rms_norm_eps": self._eps,
+                "rope_parameters": {"rope_type": "default", "rope_theta": self._theta},
+                "tie_word_embeddings": False,
+                "dtype": "bfloat16",
+            },
+        }
 
 
-def rope(x: Tensor, positions: Tensor) -> Tensor:
-    """Rotate `x` [..., HEAD_DIM]; `positions` broadcasts against its leading dimensions."""
-    exponents = torch.arange(0, HEAD_DIM, 2) / HEAD_DIM
-    angles = positions[..., None] * LAYER["rope_parameters"]["rope_theta"] ** -exponents
-    cos, sin = angles.cos(), angles.sin()
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     low, high = x.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """All that end an answer."""
+    listed = model.generation_config.eos_token_id
+    return {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
 
 
 def save_atomically(value: object, path: Path) -> None:

@@ -1,32 +1,18 @@
 """Generate chats with the target and save its hidden states. A rerun skips finished shards."""
 
-import argparse
 import random
 import time
-from pathlib import Path
+from itertools import takewhile
 
 import torch
 import torch.nn.functional as F
-from common import (
-    AUX_LAYERS,
-    HEAD_DIM,
-    HEADS,
-    HIDDEN,
-    KV_HEADS,
-    TARGET,
-    WORK_DIR,
-    load_target_weights,
-    rms_norm,
-    rope,
-    save_atomically,
-)
+from common import Recipe, end_tokens, make_parser, rotate, save_atomically
 from prompts import draw_prompt
-from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-# (chats, tokens a chat), cycled over the shards. Each needs about 2 GB of KV cache.
-SHARD_SHAPES = [(224, 192), (224, 192), (112, 400), (224, 192)]
-MIN_BATCH = 24  # Smaller batches are bound by memory bandwidth: cut their chats short.
+# (share of --chats, tokens a chat), cycled over the shards, so that all need about as much cache.
+SHARD_SHAPES = [(1.0, 192), (1.0, 192), (0.5, 400), (1.0, 192)]
 MAX_QUESTION_TOKENS = 48
 TOP_K = 40
 
@@ -34,48 +20,75 @@ TOP_K = 40
 class PackedLinear:
     """A float32 matmul on oneDNN's packed layout, the fastest at a few hundred rows."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, *parts: nn.Module, norm: nn.Module | None = None) -> None:
+        """`parts` are linear layers, stacked. They take over the weight of the `norm` before."""
+        weight = torch.cat([part.weight for part in parts]).float()
+        weight = weight if norm is None else weight * norm.weight
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, 192)
+        self.bias = None if parts[0].bias is None else torch.cat([p.bias for p in parts]).float()
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
 
 
 class Target:
     """The target as a lockstep decoder: every row of a batch is at the same position."""
 
-    def __init__(self) -> None:
-        weights = load_target_weights()
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.tokenizer = recipe, AutoTokenizer.from_pretrained(recipe.target)
+        if not self.tokenizer.chat_template:
+            raise SystemExit(f"{recipe.target} has no chat template. Give --target a chat model.")
+        message = [{"role": "user", "content": "\0"}]
+        chat = self.tokenizer.apply_chat_template(
+            message, add_generation_prompt=True, tokenize=False
+        )
+        self.before_question, self.before_answer = chat.split("\0")
 
-        def fuse(layer: int, names: list[str], norm: str | None = None) -> PackedLinear:
-            prefix = f"model.layers.{layer}"
-            weight = torch.cat([weights[f"{prefix}.{n}_proj.weight"] for n in names]).float()
-            return PackedLinear(weight * weights[f"{prefix}.{norm}.weight"] if norm else weight)
+        model = AutoModelForCausalLM.from_pretrained(recipe.target)
+        self.end_tokens = end_tokens(model, self.tokenizer)
+        self.layers = [self._pack(layer) for layer in model.model.layers]
+        self.rotary = model.model.rotary_emb
+        self.embedding = model.model.embed_tokens.weight.float()
+        self.lm_head = PackedLinear(model.lm_head, norm=model.model.norm)
 
-        self.layers = [
-            (
-                fuse(i, ["self_attn.q", "self_attn.k", "self_attn.v"], "input_layernorm"),
-                fuse(i, ["self_attn.o"]),
-                fuse(i, ["mlp.gate", "mlp.up"], "post_attention_layernorm"),
-                fuse(i, ["mlp.down"]),
-            )
-            for i in range(AutoConfig.from_pretrained(TARGET).num_hidden_layers)
-        ]
-        self.embedding = weights["model.embed_tokens.weight"].float()
-        self.lm_head = PackedLinear(self.embedding * weights["model.norm.weight"])
+    def _pack(self, layer: nn.Module) -> tuple:
+        attention, mlp = layer.self_attn, layer.mlp
+        qkv = attention.q_proj, attention.k_proj, attention.v_proj
+        head_norms = None  # Qwen3 normalises each query and key.
+        if hasattr(attention, "q_norm"):
+            queries = [attention.q_norm.weight] * self.recipe.heads
+            head_norms = torch.stack(queries + [attention.k_norm.weight] * self.recipe.kv_heads)
+        return (
+            PackedLinear(*qkv, norm=layer.input_layernorm),
+            head_norms,
+            PackedLinear(attention.o_proj),
+            PackedLinear(mlp.gate_proj, mlp.up_proj, norm=layer.post_attention_layernorm),
+            PackedLinear(mlp.down_proj),
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def step(self, tokens: Tensor, position: int, cache: Tensor) -> Tensor:
-        """Return [rows, aux layers + 1, HIDDEN]: the aux states, then the normalised last one."""
-        rows, states = len(tokens), []
+        """Return [rows, aux layers + 1, hidden]: the aux states, then the normalised last one.
+
+        No chat is as long as a sliding window, so there is none.
+        """
+        recipe, rows, states = self.recipe, len(tokens), []
+        rms_norm, kv_heads, head_dim = recipe.rms_norm, recipe.kv_heads, recipe.head_dim
         x = self.embedding[tokens]
-        for index, (qkv, out, gate_up, down) in enumerate(self.layers):
-            if index in AUX_LAYERS:
+        cos, sin = (t[0, 0, : head_dim // 2] for t in self.rotary(x, torch.tensor([[position]])))
+        for index, (qkv, head_norms, out, gate_up, down) in enumerate(self.layers):
+            if index in recipe.aux_layers:
                 states.append(x)
-            heads = qkv(rms_norm(x)).view(rows, -1, HEAD_DIM)
-            rotated = rope(heads[:, :-KV_HEADS], torch.tensor(position))
+            heads = qkv(rms_norm(x)).view(rows, -1, head_dim)
+            turning = heads[:, :-kv_heads]
+            if head_norms is not None:
+                turning = rms_norm(turning) * head_norms
+            rotated = rotate(turning, cos, sin)
             keys, values = cache[:rows, index, :, :, : position + 1].unbind(1)
-            keys[:, :, -1], values[:, :, -1] = rotated[:, HEADS:], heads[:, -KV_HEADS:]
-            queries = rotated[:, :HEADS].reshape(rows, KV_HEADS, -1, HEAD_DIM)
+            keys[:, :, -1], values[:, :, -1] = rotated[:, recipe.heads :], heads[:, -kv_heads:]
+            queries = rotated[:, : recipe.heads].reshape(rows, kv_heads, -1, head_dim)
             x = x + out(F.scaled_dot_product_attention(queries, keys, values).reshape(rows, -1))
             gate, up = gate_up(rms_norm(x)).chunk(2, -1)
             x = x + down(F.silu(gate) * up)
@@ -85,16 +98,16 @@ class Target:
 class Chat:
     """One conversation. `tokens` runs ahead of the decoder wherever the text is given."""
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, prefix: str, rng: random.Random, length: int
-    ) -> None:
-        prompt = draw_prompt(rng)
-        self.tokenizer = tokenizer
-        self.tokens: list[int] = tokenizer.encode(prefix + prompt.text)
+    def __init__(self, target: Target, rng: random.Random, length: int) -> None:
+        prompt, recipe = draw_prompt(rng), target.recipe
+        self.target = target
+        self.tokens = target.encode(target.before_question + prompt.text)
         self.question_limit = len(self.tokens) + MAX_QUESTION_TOKENS
         self.answer_start: int | None = None
         self.answer_temperature = rng.choice([0.0, 0.0, 0.6])
-        self.states = torch.empty(length, len(AUX_LAYERS) + 1, HIDDEN, dtype=torch.bfloat16)
+        self.states = torch.empty(
+            length, len(recipe.aux_layers) + 1, recipe.hidden, dtype=torch.bfloat16
+        )
         self.num_states = 0
         self.done = False
         if not prompt.is_opening:
@@ -105,11 +118,11 @@ class Chat:
         return 0.9 if self.answer_start is None else self.answer_temperature
 
     def _start_answer(self) -> None:
-        self.tokens += self.tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n")
+        self.tokens += self.target.encode(self.target.before_answer)
         self.answer_start = len(self.tokens)
 
     def append(self, token: int) -> None:
-        ended = token == self.tokenizer.eos_token_id
+        ended = token in self.target.end_tokens
         if self.answer_start is not None:
             self.tokens.append(token)
             # A chat that has fallen into a loop has nothing more to teach.
@@ -117,7 +130,7 @@ class Chat:
             return
         if not ended:
             self.tokens.append(token)
-        text = self.tokenizer.decode([token])
+        text = self.target.tokenizer.decode([token])
         room = self.question_limit - len(self.tokens)
         if ended or "?" in text or room <= 0 or ("." in text and room < MAX_QUESTION_TOKENS - 12):
             self._start_answer()
@@ -134,16 +147,15 @@ def sample(logits: Tensor, temperatures: Tensor) -> Tensor:
     return tokens.gather(1, choice)[:, 0]
 
 
-def generate_shard(target: Target, tokenizer: PreTrainedTokenizerBase, seed: int) -> list[dict]:
+def generate_shard(target: Target, most_chats: int, seed: int) -> list[dict]:
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    size, length = SHARD_SHAPES[seed % len(SHARD_SHAPES)]
-    message = [{"role": "user", "content": "\0"}]
-    prefix = tokenizer.apply_chat_template(message, tokenize=False).split("\0")[0]
-    chats = [Chat(tokenizer, prefix, rng, length) for _ in range(size)]
-    cache = torch.empty(size, len(target.layers), 2, KV_HEADS, length, HEAD_DIM)
+    (share, length), recipe = SHARD_SHAPES[seed % len(SHARD_SHAPES)], target.recipe
+    chats = [Chat(target, rng, length) for _ in range(max(1, int(share * most_chats)))]
+    cache = torch.empty(len(chats), len(target.layers), 2, recipe.kv_heads, length, recipe.head_dim)
 
-    shared = tokenizer.encode(prefix)
+    columns = zip(*(chat.tokens[:-1] for chat in chats), strict=False)
+    shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
     for position, token in enumerate(shared):
         states = target.step(torch.tensor([token]), position, cache)
         for chat in chats:
@@ -165,7 +177,8 @@ def generate_shard(target: Target, tokenizer: PreTrainedTokenizerBase, seed: int
                 cache[row, ..., : position + 1, :] = cache[len(live) - 1, ..., : position + 1, :]
                 live[row] = live[-1]
                 live.pop()
-        if len(live) < MIN_BATCH:
+        # A much smaller batch is bound by memory bandwidth: cut its chats short.
+        if len(live) < max(1, most_chats // 9):
             break
     return [
         {
@@ -180,17 +193,18 @@ def generate_shard(target: Target, tokenizer: PreTrainedTokenizerBase, seed: int
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work-dir", type=Path, default=WORK_DIR)
+    parser = make_parser(__doc__)
     parser.add_argument("--shards", type=int, default=14)
+    parser.add_argument("--chats", type=int, default=224, help="in a shard; memory grows with it")
     args = parser.parse_args()
-    target, tokenizer = Target(), AutoTokenizer.from_pretrained(TARGET)
+    recipe = Recipe(args)
+    target = Target(recipe)
     for index in range(args.shards):
-        path = args.work_dir / f"shard-{index:03}.pt"
+        path = recipe.work_dir / f"shard-{index:03}.pt"
         if path.exists():
             continue
         start = time.monotonic()
-        chats = generate_shard(target, tokenizer, index)
+        chats = generate_shard(target, args.chats, index)
         save_atomically(chats, path)
         tokens = sum(len(chat["tokens"]) - chat["answer_start"] for chat in chats)
         seconds = time.monotonic() - start

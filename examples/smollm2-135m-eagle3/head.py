@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from common import AUX_LAYERS, CONFIG, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, LAYER, rms_norm, rope
+from common import Recipe
 from torch import Tensor, nn
-
-GROUP = HEADS // KV_HEADS
+from transformers import AutoModelForCausalLM
 
 
 @dataclass
@@ -45,15 +44,22 @@ def matrix(rows: int, columns: int, gain: float = 1.0) -> nn.Parameter:
 
 
 class Head(nn.Module):
-    def __init__(self, target: dict[str, Tensor], token_counts: Tensor, states: Tensor) -> None:
+    def __init__(self, recipe: Recipe, token_counts: Tensor, states: Tensor) -> None:
         """`states` is a sample of the target's, from which the whitening is estimated."""
         super().__init__()
-        embedding = target["model.embed_tokens.weight"].float()
-        self.embedding = rms_norm(embedding)
+        self.recipe, self.group = recipe, recipe.heads // recipe.kv_heads
+        width, heads, kv_heads, head_dim = (
+            recipe.hidden,
+            recipe.heads,
+            recipe.kv_heads,
+            recipe.head_dim,
+        )
+        target = AutoModelForCausalLM.from_pretrained(recipe.target).requires_grad_(False)
+        self.embedding = recipe.rms_norm(target.model.embed_tokens.weight.float())
         # Ties go to the lower id, which in a BPE vocabulary is the commoner token.
         ranked = token_counts.argsort(descending=True, stable=True)
-        vocab = ranked[: CONFIG["draft_vocab_size"]].sort().values
-        rows = embedding[vocab] * target["model.norm.weight"]
+        vocab = ranked[: recipe.draft_vocab].sort().values
+        rows = target.lm_head.weight[vocab].float() * target.model.norm.weight
         self.vocab = nn.Buffer(vocab)
         self.teacher = nn.Buffer(rows - rows.mean(0))
         self.white_aux = nn.Buffer(whitener(states[:, :-1].flatten(1), 0.2))
@@ -61,18 +67,19 @@ class Head(nn.Module):
         self.white_last = nn.Buffer(whitener(states[:, -1], 0.05))
         self.unembed = nn.Buffer(self.teacher @ self.white_last.inverse().T)
 
-        self.fc = matrix(HIDDEN, len(AUX_LAYERS) * HIDDEN)
-        self.k = matrix(KV_HEADS * HEAD_DIM, 2 * HIDDEN)
-        self.v = matrix(KV_HEADS * HEAD_DIM, 2 * HIDDEN)
-        self.q = matrix(HEADS * HEAD_DIM, 2 * HIDDEN, 0.5)
-        # The new token enters through attention alone, so every third head starts out on its own
-        # row: its query is its key.
-        keys = self.k.data.view(KV_HEADS, HEAD_DIM, -1).repeat_interleave(GROUP, 0)
-        self.q.data.view(HEADS, HEAD_DIM, -1)[::GROUP] = keys[::GROUP]
-        self.o = matrix(HIDDEN, HEADS * HEAD_DIM, 0.5)
-        self.gate_up = matrix(2 * LAYER["intermediate_size"], HIDDEN)
-        self.down = matrix(HIDDEN, LAYER["intermediate_size"], 0.1)
-        self.readout = nn.Parameter(torch.eye(HIDDEN) * 0.6)
+        self.fc = matrix(width, len(recipe.aux_layers) * width)
+        self.k = matrix(kv_heads * head_dim, 2 * width)
+        self.v = matrix(kv_heads * head_dim, 2 * width)
+        self.q = matrix(heads * head_dim, 2 * width, 0.5)
+        # The new token enters through attention alone, so one head of each group starts out on its
+        # own row: its query is its key.
+        self.q.data.view(heads, head_dim, -1)[:: self.group] = self.k.data.view(
+            kv_heads, head_dim, -1
+        )
+        self.o = matrix(width, heads * head_dim, 0.5)
+        self.gate_up = matrix(2 * recipe.inner, width)
+        self.down = matrix(width, recipe.inner, 0.1)
+        self.readout = nn.Parameter(torch.eye(width) * 0.6)
 
     @torch.no_grad()
     def align(self, batch: Batch) -> None:
@@ -82,9 +89,9 @@ class Head(nn.Module):
         left, _, right = torch.linalg.svd(goal.T @ batch.aux[batch.has_label], full_matrices=False)
         self.fc.copy_(0.5 * left @ right)
         left, _, right = torch.linalg.svd(goal.T @ tokens)
-        width = KV_HEADS * HEAD_DIM
-        self.v.mul_(0.3)[:, :HIDDEN] = right[:width]
-        own_row = self.o.mul_(0.2).view(HIDDEN, HEADS, HEAD_DIM)[:, ::GROUP]
+        hidden, width = self.recipe.hidden, len(self.v)
+        self.v.mul_(0.3)[:, :hidden] = right[:width]
+        own_row = self.o.mul_(0.2).view(hidden, self.recipe.heads, -1)[:, :: self.group]
         own_row.copy_(1.5 * left[:, :width].reshape_as(own_row))
 
     def forward(self, batch: Batch, passes: int, noise: float) -> list[tuple[Tensor, ...]]:
@@ -93,6 +100,7 @@ class Head(nn.Module):
         A chain that starts at row r runs its pass p as row r + p. It sees the first pass's keys
         up to r, then its own. It ends at its first wrong draft, as later ones are never accepted.
         """
+        recipe, rms_norm = self.recipe, self.recipe.rms_norm
         aux = batch.aux + noise * torch.randn_like(batch.aux)
         hidden = rms_norm(F.linear(aux, self.fc))
         tokens = self.embedding[batch.next_tokens] @ self.white_token
@@ -100,14 +108,15 @@ class Head(nn.Module):
         context = self._keys_values(x, batch.positions)
         rows = batch.has_label.nonzero()[:, 0]
         x, hidden = x[rows], hidden[rows]
-        chain = context.new_empty(len(rows), 2, KV_HEADS, 0, HEAD_DIM)
+        chain = context.new_empty(len(rows), 2, recipe.kv_heads, 0, recipe.head_dim)
         results = []
         for step in range(passes):
             positions = batch.positions[rows]
             if step:
                 x = torch.cat([tokens[rows], hidden], -1)
                 chain = torch.cat([chain, self._keys_values(x, positions)[..., None, :]], -2)
-            queries = rope(F.linear(x, self.q).view(-1, HEADS, HEAD_DIM), positions[:, None])
+            queries = F.linear(x, self.q).unflatten(1, (recipe.heads, -1))
+            queries = recipe.rope(queries, positions[:, None])
             attended = attend(queries, rows - step, context, chain, batch.bounds)
             hidden = hidden + F.linear(attended, self.o)
             gate, up = F.linear(rms_norm(hidden), self.gate_up).chunk(2, -1)
@@ -123,33 +132,38 @@ class Head(nn.Module):
         return results
 
     def _keys_values(self, x: Tensor, positions: Tensor) -> Tensor:
-        keys, values = (F.linear(x, w).view(-1, KV_HEADS, HEAD_DIM) for w in (self.k, self.v))
-        return torch.stack([rope(keys, positions[:, None]), values], 1)
+        keys, values = (
+            F.linear(x, w).unflatten(1, (self.recipe.kv_heads, -1)) for w in (self.k, self.v)
+        )
+        return torch.stack([self.recipe.rope(keys, positions[:, None]), values], 1)
 
     @torch.no_grad()
     def export(self) -> dict[str, Tensor]:
+        width = self.recipe.hidden
+
         def fold(weight: Tensor) -> Tensor:
-            return torch.cat([weight[:, :HIDDEN] @ self.white_token.T, weight[:, HIDDEN:]], 1)
+            return torch.cat([weight[:, :width] @ self.white_token.T, weight[:, width:]], 1)
 
         gate, up = self.gate_up.chunk(2)
         weights = {
             "fc": self.fc @ self.white_aux.T,
-            "layers.0.input_layernorm": torch.ones(HIDDEN),
-            "layers.0.hidden_norm": torch.ones(HIDDEN),
+            "layers.0.input_layernorm": torch.ones(width),
+            "layers.0.hidden_norm": torch.ones(width),
             "layers.0.self_attn.q_proj": fold(self.q),
             "layers.0.self_attn.k_proj": fold(self.k),
             "layers.0.self_attn.v_proj": fold(self.v),
             "layers.0.self_attn.o_proj": self.o,
-            "layers.0.post_attention_layernorm": torch.ones(HIDDEN),
+            "layers.0.post_attention_layernorm": torch.ones(width),
             "layers.0.mlp.gate_proj": gate,
             "layers.0.mlp.up_proj": up,
             "layers.0.mlp.down_proj": self.down,
-            "norm": torch.ones(HIDDEN),
+            "norm": torch.ones(width),
             "lm_head": self.unembed @ self.readout,
         }
         tensors = {f"{name}.weight": w.bfloat16().contiguous() for name, w in weights.items()}
-        tensors["d2t"] = self.vocab - torch.arange(len(self.vocab))
-        tensors["t2d"] = torch.isin(torch.arange(len(self.embedding)), self.vocab)
+        if len(self.vocab) < len(self.embedding):
+            tensors["d2t"] = self.vocab - torch.arange(len(self.vocab))
+            tensors["t2d"] = torch.isin(torch.arange(len(self.embedding)), self.vocab)
         return tensors
 
 
@@ -157,7 +171,7 @@ def attend(
     queries: Tensor, roots: Tensor, context: Tensor, chain: Tensor, bounds: list[int]
 ) -> Tensor:
     """Attend to `context` from the chat's start to each query's root, and to its own `chain`."""
-    queries = queries.view(-1, KV_HEADS, GROUP, HEAD_DIM) * HEAD_DIM**-0.5
+    queries = queries.unflatten(1, (context.shape[2], -1)) * queries.shape[-1] ** -0.5
     edges = torch.tensor(bounds)
     counts = torch.searchsorted(roots, edges).diff().tolist()
     chats = zip(

@@ -1,6 +1,6 @@
 """Distil the head from the generated shards. A rerun resumes from the last checkpoint."""
 
-import argparse
+import json
 import random
 import time
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import FOLDER, LAYER, NUM_DRAFTS, WORK_DIR, load_target_weights, save_atomically
+from common import NUM_DRAFTS, Recipe, make_parser, save_atomically
 from head import Batch, Head
 from safetensors.torch import save_file
 from torch import Tensor
@@ -121,36 +121,38 @@ class Muon(torch.optim.Optimizer):
             weight.grad = None
 
 
-def new_head(chats: list[dict]) -> Head:
+def new_head(recipe: Recipe, chats: list[dict]) -> Head:
     answers = torch.cat([chat["tokens"][chat["answer_start"] :] for chat in chats])
     # Chats count, not occurrences alone: a rare word that one chat repeats is still rare.
     once = torch.cat([chat["tokens"].unique() for chat in chats])
-    size = LAYER["vocab_size"]
-    counts = 4 * once.bincount(minlength=size) + answers.bincount(minlength=size)
+    counts = 4 * once.bincount(minlength=recipe.vocab) + answers.bincount(minlength=recipe.vocab)
     sample = chats[:: max(1, len(chats) // 400)]
     states = torch.cat([chat["states"][chat["answer_start"] :] for chat in sample]).float()
-    head = Head(load_target_weights(), counts, states)
+    head = Head(recipe, counts, states)
     head.align(collate(head, sample))
     return head
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work-dir", type=Path, default=WORK_DIR)
-    parser.add_argument("--output", type=Path, default=FOLDER / "model.safetensors")
+    parser = make_parser(__doc__)
+    parser.add_argument("--output", type=Path, help="the weights; config.json goes beside them")
     parser.add_argument("--minutes", type=float, default=36, help="length of the whole schedule")
     args = parser.parse_args()
+    recipe = Recipe(args)
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
 
-    shards = sorted(args.work_dir.glob("shard-*.pt"))
+    shards = sorted(recipe.work_dir.glob("shard-*.pt"))
     if not shards:
-        parser.error(f"no shards in {args.work_dir}: run generate.py first")
+        parser.error(f"no shards in {recipe.work_dir}: run generate.py first")
     chats = [chat for shard in shards for chat in torch.load(shard, mmap=True)]
-    validation, chats = chats[:VALIDATION_CHATS], chats[VALIDATION_CHATS:]
-    head = new_head(chats)
+    held_out = min(VALIDATION_CHATS, 1 + len(chats) // 10)
+    validation, chats = chats[:held_out], chats[held_out:]
+    if not chats:
+        parser.error(f"too few chats in {recipe.work_dir}: run generate.py with more --shards")
+    head = new_head(recipe, chats)
     optimizer = Muon(head.parameters())
-    checkpoint, done, seconds = args.work_dir / "checkpoint.pt", 0, 0.0
+    checkpoint, done, seconds = recipe.work_dir / "checkpoint.pt", 0, 0.0
     if checkpoint.exists():
         head_state, optimizer_state, done, seconds = torch.load(checkpoint)
         head.load_state_dict(head_state)
@@ -171,7 +173,11 @@ def main() -> None:
             save_atomically((head.state_dict(), optimizer.state_dict(), step, seconds), checkpoint)
             accepted = validate(head, validation)
             print(f"step {step}, {seconds:.0f} s: loss {loss.item():.2f}, {accepted}", flush=True)
-    save_file(head.export(), args.output, metadata={"format": "pt"})
+    output = args.output or recipe.head_dir / "model.safetensors"
+    output.parent.mkdir(parents=True, exist_ok=True)
+    save_file(head.export(), output, metadata={"format": "pt"})
+    output.with_name("config.json").write_text(json.dumps(recipe.head_config(), indent=2) + "\n")
+    print(f"The head is in {output.parent}.")
 
 
 if __name__ == "__main__":
