@@ -90,7 +90,7 @@ def assert_sampled_drafts(llm, reference, k):
     ("name", "family", "k", "options"),
     [
         ("z-lab", "llama", 3, {}),
-        ("deepspec", "qwen3", 3, {}),
+        slow("deepspec", "qwen3", 3, {}),
         slow("speculators-dflash", "llama", 3, {}),
         slow("speculators-dspark", "qwen3_moe", 3, {"async_scheduling": False}),
         slow("z-lab-sliding", "mistral", 2, {}),
@@ -128,7 +128,7 @@ def test_a_trained_head_is_accepted_in_one_replay_that_reads_nothing(zoo, monkey
     assert {count for step in steady for count in step.accepted or ()} == set(range(k + 1))
 
 
-@pytest.mark.parametrize("name", ["z-lab", slow("deepspec")])
+@pytest.mark.parametrize("name", [slow("z-lab"), slow("deepspec")])
 def test_rides_prefix_hits_preemption_grammars_and_the_length_limit(zoo, name):
     target, limit = target_of(zoo), 2 * BLOCK
     spec, reference = with_head(zoo, target, name, 3)
