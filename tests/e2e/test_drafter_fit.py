@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from vllm.config import replace
 
 from tests.e2e.drafts import assert_best_drafts, forced_acceptance, watch_drafts
 from tests.e2e.engine import (
@@ -18,6 +19,7 @@ from tests.e2e.steps import assert_acceptance_is_due
 from tests.e2e.test_bad_input import configure, edited
 from tests.models import heads
 from tests.models.targets import MAX_POSITIONS
+from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
 
 LIMIT = 40
 TP = {"tensor_parallel_size": 2}
@@ -87,6 +89,19 @@ def test_what_cannot_be_replicated_is_refused(zoo):
     with pytest.raises(ValueError, match=r"does not divide over 2 ranks.*with experts"):
         spec |= {"model": zoo.target("qwen3_moe", **ODD).path}
         configure(target, speculative_config=spec, **TP)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"enable_expert_parallel": True}, {"data_parallel_size": 2}, {"nnodes": 2}]
+)
+def test_vllm_takes_a_replicated_models_config(zoo, options):
+    """It checks the drafter's config again, in the worker."""
+    spec = drafted_by(zoo.target(**ODD), 2, draft_tensor_parallel_size=1)
+    config = configure(zoo.target("qwen3_moe"), speculative_config=spec, **TP, **options)
+    draft = config.speculative_config.draft_model_config
+    own = replace(on_drafter_ranks(config), model_config=draft, quant_config=None)
+    sizes = [each.parallel_config.tensor_parallel_size for each in (own, config)]
+    assert sizes == [1, 2] and config.parallel_config.is_moe_model
 
 
 def draft_heads(worker):

@@ -14,7 +14,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.e2e.engine import DEVICE, assert_greedy, drafted_by, prompts_of
-from tests.models import heads
+from tests.models import block_heads, heads
 from tests.models.quantized import Source, mixed, modelslim
 from tests.processes import ROOT
 
@@ -44,11 +44,19 @@ def with_tiny_models(zoo, line):
     if method == "mtp":
         target, mtp = zoo.with_mtp("deepseek")
     else:
-        target, mtp = zoo.target(num_hidden_layers=4 if method in ("eagle3", None) else 2), None
+        target, mtp = (
+            zoo.target(num_hidden_layers=2 if method in ("eagle", "draft_model", "ngram") else 4),
+            None,
+        )
     if "w8a8" in model.lower():
         target = modelslim(Source(zoo, target, mtp), mixed)
     if "model" in spec:
-        make = {"eagle": heads.original_eagle, "eagle3": heads.specforge}.get(method)
+        make = {
+            "eagle": heads.original_eagle,
+            "eagle3": heads.specforge,
+            "dflash": block_heads.z_lab,
+            "dspark": block_heads.deepspec,
+        }.get(method)
         words[at] = json.dumps(spec | {"model": (make(zoo, target) if make else target).path})
     if model == DEMO_HEAD:  # vLLM lets a head name only a published target.
         spec = drafted_by(heads.speculators(zoo, target), 3, "eagle3")

@@ -86,6 +86,7 @@ def test_markers_of_several_tokens_that_the_model_also_writes(zoo):
     assert set(offsets) == set(range(K + 1))
 
 
+@pytest.mark.slow
 def test_a_parser_with_a_closing_phrase(zoo):
     target, phrase = thinker(zoo), TOKENIZER.encode("So.")
     options = dict(
@@ -115,6 +116,7 @@ def test_a_parser_with_a_closing_phrase(zoo):
     assert re.fullmatch("[xy]{4}", TOKENIZER.decode(outputs[3][13:], skip_special_tokens=True))
 
 
+@pytest.mark.slow
 def test_an_ending_that_the_model_lacks_is_refused(zoo):
     target = zoo.with_larger_tokenizer(zoo.target())
     config = ReasoningConfig(reasoning_start_str="a", reasoning_end_str=EXTRA_TOKEN)

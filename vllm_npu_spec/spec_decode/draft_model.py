@@ -23,12 +23,13 @@ class DraftModelProposer(Proposer):
     @classmethod
     def check(cls, config: VllmConfig) -> None:
         draft = config.speculative_config.draft_model_config
-        check_architecture(draft)
-        if draft.is_hybrid:
+        # vLLM takes any draft checkpoint of Qwen3.5 for its MTP module, which is not hybrid.
+        if "linear_attention" in (getattr(draft.hf_text_config, "layer_types", None) or ()):
             raise ValueError(
                 f"vllm-npu-spec cannot roll back a draft model's recurrent state, so {draft.model} "
                 "cannot draft. Use mtp, a head, ngram, or a draft model that has only attention."
             )
+        check_architecture(draft)
 
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         draft = config.speculative_config.draft_model_config
@@ -69,4 +70,5 @@ class DraftModelProposer(Proposer):
         logits = model.compute_logits(hidden)
         if drafting.draw is None:
             return logits.argmax(-1)
-        return drafting.draw(*logits.topk(min(CANDIDATES, logits.shape[1])), positions)
+        ranked, ids = logits.topk(min(CANDIDATES, logits.shape[1]))
+        return drafting.draw(ranked, ids, positions)

@@ -52,17 +52,13 @@ def _settle_ranks(config: VllmConfig) -> None:
             f"The drafter {draft.model} does not divide over {ranks} ranks, and cannot be "
             f"replicated {what}. Use another drafter or --tensor-parallel-size."
         )
+    asked = spec.draft_tensor_parallel_size, spec.draft_decode_context_parallel_size
     if size != ranks:
-        logger.info_once(
-            "The drafter does not divide over %d ranks, so each holds all of it.", ranks
-        )
-    elif (spec.draft_tensor_parallel_size, spec.draft_decode_context_parallel_size) != (
-        ranks,
-        context_ranks,
-    ):
+        logger.info_once("The drafter does not divide over %d ranks, so each holds it all.", ranks)
+    elif asked != (ranks, context_ranks):
         logger.info(
-            "The drafter is sharded like the target, over %d ranks: its drafts are the same as on "
-            "one, and each rank does less work.",
+            "The drafter is sharded like the target, over %d ranks. Its drafts are the same as "
+            "with the smaller size that was asked for.",
             ranks,
         )
     spec.draft_decode_context_parallel_size = context_ranks
@@ -87,6 +83,7 @@ def on_drafter_ranks(config: VllmConfig) -> VllmConfig:
     parallel = config.parallel_config = copy.copy(config.parallel_config)
     parallel.tensor_parallel_size = own.tensor_parallel_size
     parallel.enable_expert_parallel = own.enable_expert_parallel
+    parallel.dbo_schedule = None  # vLLM derived it from those two, and does so again.
     return config
 
 
