@@ -1,6 +1,5 @@
 """Qwen3.5 and Qwen3-Next: recurrent state through rollback, chunks, preemption and changes of K."""
 
-import asyncio
 import shutil
 from functools import partial
 from itertools import cycle
@@ -8,13 +7,12 @@ from itertools import cycle
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from vllm import AsyncEngineArgs, EngineArgs, SamplingParams
+from vllm import EngineArgs, SamplingParams
 
 from tests.e2e.drafts import assert_drafts_match, forced_acceptance, watch_drafts
 from tests.e2e.engine import (
     BLOCK,
     DEVICE,
-    DTYPE,
     EXACT,
     assert_greedy,
     assert_no_gaps,
@@ -163,30 +161,22 @@ def test_a_float32_state_falls_back_to_bfloat16_with_a_warning(zoo, plugin_log):
 
 
 @slow
-def test_streaming_input_starts_over(zoo, monkeypatch):
-    """When the first input's reply ends, a step that was launched ahead has moved the state on."""
-    from vllm.engine.protocol import StreamingInput
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
-    (target, _), (first, second) = hybrid_with_mtp(zoo, "qwen3_5"), prompts_of(9, 2)
-    options = dict(dtype=DTYPE, max_model_len=64, kv_cache_memory_bytes=64 << 20, **EAGER)
-
-    async def inputs():
-        for prompt in (first, second):
-            yield StreamingInput({"prompt_token_ids": prompt})
-
-    async def serve():
-        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(target.path, **options))
-        try:
-            params = greedy(6, output_kind=type(greedy().output_kind).DELTA)
-            replies = llm.generate(inputs(), params, "session")
-            return [token async for reply in replies for token in reply.outputs[0].token_ids]
-        finally:
-            llm.shutdown()
-
-    tokens = asyncio.run(serve())
-    assert_greedy(target, [first, first + tokens[:5] + second], [tokens[:6], tokens[6:]])
+def test_streaming_input_starts_over(zoo):
+    """The second input comes while the first is being answered, and the third after a pause."""
+    (target, _), prompts, tokens = hybrid_with_mtp(zoo, "qwen3_5"), prompts_of(9, 2, 5), []
+    with engine(target, **EAGER) as llm:
+        core, process = llm.llm_engine.engine_core, llm.llm_engine.input_processor.process_inputs
+        for sent, prompt in enumerate(prompts, 1):
+            inputs = {"type": "token", "prompt_token_ids": list(prompt)}
+            core.add_request(process("session", inputs, greedy(6), ("generate",), resumable=True))
+            while sent > 1 and len(tokens) < 6 * sent:
+                for reply in core.get_output().outputs:
+                    tokens += reply.new_token_ids
+    text = []
+    for index, prompt in enumerate(prompts):
+        text, output = text + prompt, tokens[6 * index : 6 * index + 6]
+        assert_greedy(target, [text], [output])
+        text += output[:-1]  # vLLM drops the last token of a reply.
 
 
 @pytest.mark.parametrize(("asked", "served"), [(256, 32), (200, 200)])
