@@ -1,6 +1,7 @@
 """DFlash and DSpark heads: Qwen3 layers whose context is projected from the target's states."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +18,16 @@ from vllm_npu_spec.models.eagle_heads import CompleteHead
 from vllm_npu_spec.models.family import Family
 
 
-def setting(head: ModelConfig, name: str, default: object = None) -> object:
+def setting(head: ModelConfig, name: str) -> Any:
     """z-lab nests a head's own keys in `dflash_config`, and DeepSpec does not."""
     nested = getattr(head.hf_config, "dflash_config", None) or {}
-    return nested.get(name, getattr(head.hf_config, name, default))
+    return nested.get(name, getattr(head.hf_config, name, None))
 
 
 class DFlashHead(CompleteHead, DFlashQwen3ForCausalLM):
     model: VllmModule
+    logits_processor: VllmModule
+    config: Any
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         head = vllm_config.speculative_config.draft_model_config
@@ -34,7 +37,7 @@ class DFlashHead(CompleteHead, DFlashQwen3ForCausalLM):
         DFlashQwen3ForCausalLM.__init__(self, vllm_config=vllm_config, prefix=prefix)
         # On dummy weights, vLLM would swap a draft vocabulary for the target's output layer.
         self.has_own_lm_head = self.draft_id_to_target_id is not None
-        if self._read_mask_embedding() is None:
+        if DFlashQwen3ForCausalLM._read_mask_embedding(self) is None:
             self.model.mask_embedding = None
 
         saved = get_hf_file_to_dict("config.json", head.model, head.revision) or {}
