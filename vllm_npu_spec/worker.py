@@ -154,7 +154,7 @@ class Worker(WorkerBase):
             self.cache.zero_blocks(scheduler_output.new_block_ids_to_zero)
         if scheduler_output.kv_cache_block_copies:
             self.cache.copy_blocks(scheduler_output.kv_cache_block_copies)
-        self.runner.requests.update(scheduler_output)
+        self.runner.requests.update_from(scheduler_output)
         if not scheduler_output.total_num_scheduled_tokens:
             if self._connector:  # Transfers start and end in steps without tokens too.
                 return self._connector.no_forward(scheduler_output)

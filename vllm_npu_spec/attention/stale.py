@@ -21,7 +21,8 @@ class StaleValues:
         alike: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
         for name, pages in cache.named_pages().items():
             if name.endswith(".value"):
-                alike[pages.stride(0), pages.storage_offset() % pages.stride(0)].append(pages)
+                page = pages.stride(0)
+                alike[page, int(pages.storage_offset()) % page].append(pages)
         # The pool as rows of one page, the row of each layer's block 0, and a page for each layer.
         self._groups: list[tuple[Tensor, np.ndarray, Tensor]] = []
         for (page, _), tensors in alike.items():

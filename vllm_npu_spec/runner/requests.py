@@ -16,7 +16,7 @@ class Requests(dict[str, Request]):
         self.variants: dict[str, Variant] = {}
         self.prompt_logprobs: dict[str, PromptLogprobs] = {}
 
-    def update(self, schedule: SchedulerOutput) -> None:
+    def update_from(self, schedule: SchedulerOutput) -> None:
         # A preempted request comes back as a new one, with its output so far in its prefill.
         for request_id in sorted({*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())}):
             self._remove(request_id)
