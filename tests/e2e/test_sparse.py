@@ -56,7 +56,10 @@ def assert_matches(llm, target, tokens=12, **options):
     for prompt, result in zip(PROMPTS, run(llm, PROMPTS, params), strict=True):
         output = result.outputs[0]
         ids = list(output.token_ids)
-        assert_sampled(target, prompt, ids, params)
+        if EXACT:
+            assert_sampled(target, prompt, ids, params)
+        elif not options:  # Only this check allows for near ties between experts.
+            assert_greedy(target, [prompt], [ids])
         found = torch.tensor([row[i].logprob for i, row in zip(ids, output.logprobs, strict=True)])
         want = logits_of(target.module, prompt, ids).log_softmax(-1)[range(tokens), ids]
         assert (found - want).abs().max() < 2e-4 or not EXACT
@@ -194,15 +197,15 @@ def test_an_override_lets_layers_reuse_a_selection_and_drops_their_cache(zoo):
 def test_modelslims_export_of_glm5_with_its_rotated_mtp_module():
     name = "glm5-msmodelslim"
     text, want = (recorded(name)[key] for key in ("text", "first_drafts"))
-    with small_engine(str(FILES / name), MTP) as llm:
+    with small_engine(str(FILES / name), MTP, async_scheduling=False) as llm:
         assert logprob_errors(llm, name, "original").median() < 0.25
-        found = {}
+        agreed = []
         for length in range(24, len(text)):
             forced = greedy(2, allowed_token_ids=[text[length - 1]])
-            (history,) = watch_drafts(llm, [text[: length - 1]], forced)
-            found[length] = history[0][1][0] if len(history[0][0]) == length else None
-    agreed = [draft == want[length - 2] for length, draft in found.items()]
-    assert sum(agreed) >= 0.75 * len(agreed), found
+            (((seen, drafts), *_),) = watch_drafts(llm, [text[: length - 1]], forced)
+            assert seen == text[:length]
+            agreed.append(drafts[0] == want[length - 2])
+    assert sum(agreed) >= 0.75 * len(agreed)  # with the float model's, from before the rotation
 
 
 @pytest.mark.slow
