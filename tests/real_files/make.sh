@@ -13,12 +13,13 @@ install() {
 
 # The tools get relative paths, since some store them. The heads need transformers' model first.
 mkdir -p "$here/files" && cd "$here/files"
-for tool in ${*:-transformers llmcompressor msmodelslim speculators specforge eagle}; do
+for tool in ${*:-transformers llmcompressor msmodelslim glm5 speculators specforge eagle}; do
     uv venv --quiet --allow-existing --python 3.11 "$environments/$tool"
     case $tool in
         transformers) install torch==2.14.0 transformers==5.25.1 ;;
         llmcompressor) install torch==2.14.0 transformers==5.21.0 llmcompressor==0.15.0 ;;
         msmodelslim) install torch==2.14.0 transformers==4.57.6 msmodelslim==26.1.0 ;;
+        glm5) install torch==2.14.0 transformers==5.4.0 msmodelslim==26.1.0 ;;
         speculators) install torch==2.14.0 transformers==5.19.0 speculators==0.9.0 ;;
         # These two also require a GPU server or a web interface, which saving a head does not use.
         specforge)
