@@ -73,7 +73,8 @@ def test_the_lines_are_found():
 def cases():
     """The rig is slow, so it takes one line here and the README's in `test_defaults.py`."""
     if DEVICE != "npu-sim":
-        return LINES
+        slow = pytest.mark.slow  # A block drafter's large K makes its graphs slow to capture.
+        return [pytest.param(x, marks=slow) if re.search("dflash|dspark", x) else x for x in LINES]
     return [pytest.param(x, marks=pytest.mark.slow) for x in LINES if "DeepSeek-V3-w8a8" in x]
 
 
