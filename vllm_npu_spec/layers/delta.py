@@ -15,12 +15,13 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.delta import DeltaState
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.delta import DeltaInputs
 
 UNIT_EPS = 1e-6  # added to the squared length of a query or a key
-OUTPUT_GATES = {"silu": F.silu, "swish": F.silu, "sigmoid": torch.sigmoid}
+OUTPUT_GATES: dict[str, Any] = {"silu": F.silu, "swish": F.silu, "sigmoid": torch.sigmoid}
 
 
 def _parameter(loader: Any, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
@@ -58,7 +59,7 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
             hidden, keys, values, quant, f"{prefix}.in_proj_qkvz"
         )
         self.in_proj_ba = self.create_ba_proj(hidden, all_heads, quant, f"{prefix}.in_proj_ba")
-        self.conv1d = nn.Module()
+        self.conv1d: VllmModule = nn.Module()
         self.conv1d.weight = _parameter(
             self._load_taps, config.linear_conv_kernel_dim, sum(self.widths)
         )
