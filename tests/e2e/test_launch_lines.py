@@ -20,7 +20,7 @@ from tests.processes import ROOT
 
 DEMO_HEAD = "examples/smollm2-135m-eagle3"
 # `tests/test_dry_run.py` runs the lines of these pages, which need many cards.
-DRY_RUN_PAGES = ("deployment.md", "dry-run.md")
+DRY_RUN_PAGES = ("deployment.md", "dry-run.md", "hybrid.md", "sparse.md")
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
 
 

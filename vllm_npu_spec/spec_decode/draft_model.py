@@ -9,6 +9,7 @@ from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.models.checks import check_architecture, is_listed
+from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.models.standard import check_layers
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
 from vllm_npu_spec.spec_decode.proposer import CANDIDATES, Drafting, Drafts, Proposer, Verified
@@ -28,6 +29,11 @@ class DraftModelProposer(Proposer):
             raise ValueError(
                 f"vllm-npu-spec cannot roll back a draft model's recurrent state, so {draft.model} "
                 "cannot draft. Use mtp, a head, ngram, or a draft model that has only attention."
+            )
+        if draft.architecture in HEADS["mtp"]:
+            raise ValueError(
+                f"vLLM takes {draft.model} for its MTP module, so it cannot be a draft model. Use "
+                "the method mtp, or a draft model of another family."
             )
         check_architecture(draft)
 

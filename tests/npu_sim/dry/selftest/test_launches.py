@@ -101,6 +101,21 @@ def test_mla_is_profiled_within_its_length_and_its_trial_cache():
     assert report["memory"]["cache_tokens"] % (8 * 128) == 0 and report["decode"]["requests"] == 2
 
 
+@pytest.mark.parametrize(
+    ("page", "model", "operator", "calls", "updates"),
+    [
+        ("sparse", "GLM-5", "npu_sparse_flash_attention", 4 + 3, 0),
+        ("hybrid", "Qwen3.5-27B", "npu_recurrent_gated_delta_rule", 2 * 3, 1 + 3),
+    ],
+)
+def test_a_familys_documented_launch(page, model, operator, calls, updates):
+    ((serve, _, *flags),) = commands_in((ROOT / "docs" / f"{page}.md").read_text(), "vllm")
+    flags += ["--max-num-seqs", "2", "-cc", '{"decode_cudagraph_capture_request_sizes": [2]}']
+    decode = run("--layers 4 --context 300", ["vllm", serve, str(MODELS / model), *flags])["decode"]
+    assert (launches_of(decode, operator), decode["task_updates"]) == (calls, updates)
+    assert not decode["off_ai_cores"]
+
+
 SMALL = "--layers 1 --batch 1"
 EAGER = [*QWEN, "--enforce-eager"]
 
