@@ -91,6 +91,8 @@ def test_combinations_that_no_backend_serves(zoo, monkeypatch):
         configure(windowed, decode_context_parallel_size=2, **two)
 
     (target, _), mtp = zoo.with_mtp("deepseek"), {"method": "mtp", "num_speculative_tokens": 2}
+    with pytest.raises(ValueError, match="cannot be a draft model"):
+        configure(target, speculative_config=mtp | {"method": "draft_model", "model": target.path})
     with pytest.raises(ValueError, match="between 1 and 7"):
         configure(target, speculative_config=mtp | {"num_speculative_tokens": 8})
     with pytest.raises(
