@@ -32,7 +32,7 @@ class TextOnly(nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         log_text_only(vllm_config.model_config)
-        # vLLM's `with_hf_config` would check and settle the whole config again.
+        # vLLM's `with_hf_config` would check and fill in the whole config again.
         config, model = copy.copy(vllm_config), copy.copy(vllm_config.model_config)
         self.config = model.hf_config
         if hasattr(self.config, "tie_word_embeddings"):

@@ -11,6 +11,7 @@ from vllm_npu_spec.models.checks import check_shape
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
 from vllm_npu_spec.spec_decode.methods import PROPOSERS
 
+# Any other field is refused, unless it is left at its default.
 SUPPORTED_FIELDS = {
     "method",
     "model",
@@ -39,30 +40,6 @@ SUPPORTED_FIELDS = {
     "draft_model_config",
     "draft_parallel_config",
     "resolved_draft_num_redundant_experts",
-}
-# Refused unless left at the default.
-REFUSED_FIELDS = {
-    "custom_method",
-    "tensor_parallel_size",
-    "draft_enable_eplb",
-    "moe_backend",
-    "attention_backend",
-    "kv_cache_dtype",
-    "draft_lm_head_quantization",
-    "parallel_drafting",
-    "enable_adaptive_verification",
-    "prefill_context_kv_only",
-    "speculator_options",
-    "suffix_decoding_max_tree_depth",
-    "suffix_decoding_max_cached_requests",
-    "suffix_decoding_corpus_tokens",
-    "suffix_decoding_max_spec_factor",
-    "suffix_decoding_min_token_prob",
-    "dspark_draft_topk",
-    "xpress_topc",
-    "fly_window_size",
-    "fly_entropy_threshold",
-    "fly_entropy_top_k",
 }
 
 

@@ -14,13 +14,13 @@ from vllm_npu_spec.log import logger
 
 
 def fit_drafter(config: VllmConfig) -> None:
-    """Runs again on a config that it has settled, and on a draft model's own."""
+    """Runs again on a config that it has already changed, and on a draft model's own."""
     spec = config.speculative_config
     if spec is None or spec.draft_model_config is spec.target_model_config:  # It has no model.
         return
     if config.model_config is not spec.draft_model_config:
         _keep_context(config)
-        _settle_ranks(config)
+        _choose_ranks(config)
 
 
 def _keep_context(config: VllmConfig) -> None:
@@ -40,7 +40,7 @@ def _keep_context(config: VllmConfig) -> None:
     )
 
 
-def _settle_ranks(config: VllmConfig) -> None:
+def _choose_ranks(config: VllmConfig) -> None:
     """Shard the drafter like the target where it divides, whatever sizes were asked for."""
     spec, parallel = config.speculative_config, config.parallel_config
     draft, ranks = spec.draft_model_config, parallel.tensor_parallel_size

@@ -39,7 +39,7 @@ def warn_of_unknown_cann() -> None:
     version = versions()["CANN"]
     if not _release(version):
         message = "Cannot read CANN's version (%s), so it may be too old. %s"
-        # Any other scope would import vLLM's distributed code, and with it settle the platform.
+        # Any other scope would import vLLM's distributed code, and with it pick the platform.
         logger.warning_once(message, version, CANN_FIX, scope="process")
 
 
