@@ -93,7 +93,8 @@ def test_a_small_verification_splits_into_the_workspace(with_lse):
     params = GraphParams(Workspace())
     attend = CudaKernels(2).plan_attention(replace(span, params=params))
     attend(*args, with_lse=with_lse)
-    assert params.workspace.nbytes == sum(scratch.nbytes for scratch in params.tasks) > 0
+    held = sum(tensor.nbytes for tensor in params.workspace._tensors.values())
+    assert held == sum(scratch.nbytes for scratch in params.tasks) > 0
     assert all(scratch.any() for scratch in params.tasks)
 
     for scratch in params.tasks:

@@ -48,7 +48,7 @@ def bytes_per_row(kept: dict[str, PerRow]) -> int:
 
 @dataclass(frozen=True)
 class _Plan:
-    """For the first layer. The others use the same indices, on tensors that begin at their part."""
+    """A pass's indices into the first layer's state. Other layers offset the tensors instead."""
 
     rule: DeltaRule
     before: Tensor  # [B * (taps - 1)]: the inputs in `history` that precede each slot

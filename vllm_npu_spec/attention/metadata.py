@@ -61,7 +61,7 @@ class Metadata:
         return get_device().kernels.plan_attention(self.served)
 
     def shared(self, name: str, make: Callable[[], Plan]) -> Plan:
-        """What the first layer to ask makes, and the others of this pass reuse."""
+        """A plan for this pass: the first layer to ask makes it, and the others reuse it."""
         if name not in self._plans:
             self._plans[name] = make()
         return self._plans[name]

@@ -32,10 +32,6 @@ class Workspace:
             flat = self._tensors[name, dtype] = torch.zeros(size, dtype=dtype, device=device)
         return flat[:size].view(shape)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors.values())
-
 
 @dataclass(frozen=True)
 class GraphParams:

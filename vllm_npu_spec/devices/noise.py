@@ -40,5 +40,5 @@ def uniform(keys: Tensor, index: Tensor | int) -> Tensor:
 
 
 def gumbel(keys: Tensor, index: Tensor) -> Tensor:
-    """The large values come from near 0, where float32 is finest, so rare tokens stay rare."""
+    """Large noise comes from uniforms near 0, where float32 is finest, so its tail is right."""
     return -torch.log(-torch.log1p(-uniform(keys, index)))

@@ -73,7 +73,7 @@ def _announce(message: str) -> None:
 
 
 def device_name() -> str:
-    """A misspelt name gives the CPU here; `check_requested` reports it once errors are heard."""
+    """A misspelt name gives the CPU, as vLLM swallows errors here. `check_requested` reports it."""
     if requested() in NAMES:
         return requested()
     return "npu" if requested() == "auto" and host_has_npu() else "cpu"
@@ -87,7 +87,7 @@ def check_requested() -> None:
 
 
 def check_torch_npu() -> None:
-    """On any device, transformers imports torch-npu if it is installed. Get there first."""
+    """transformers imports torch-npu wherever it is installed. Load it first, to name a fault."""
     from vllm_npu_spec.devices.ascend import stack
 
     try:

@@ -33,7 +33,7 @@ def kv_cache_bytes(launcher: Launcher, cache: Cache) -> int:
 
 
 def _prefill(launcher: Launcher, chunks: list[int]) -> None:
-    """With prompt logprobs, and the last chunk late in its prompt, where that takes more memory."""
+    """The costliest prefill: with prompt logprobs, and a long history behind its last chunk."""
     step, device, config = launcher.step, launcher.device, launcher.config
     room = config.model_config.max_model_len - chunks[-1]
     late = chunks[-1] > step.target.state.max_decode_query

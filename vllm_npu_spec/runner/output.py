@@ -15,7 +15,7 @@ from vllm_npu_spec.state.batch import Batch
 
 @dataclass
 class StepOutput(AsyncModelRunnerOutput):
-    """Holds no row: by the time it is read, the rows may belong to other requests."""
+    """Refers to no row, as the rows may belong to other requests by the time it is read."""
 
     batch: Batch
     request_ids: list[str]  # decodes, then prefills; the padding has none
@@ -51,7 +51,7 @@ class StepOutput(AsyncModelRunnerOutput):
         )
 
     def _count_nans(self, starts: list[int], counts: list[int]) -> dict[str, int] | None:
-        """In the logits of the tokens that each request emits."""
+        """For each request, the NaN logits behind the tokens that it emits."""
         if self.wait_for_nans is None:
             return None
         (nans,) = self.wait_for_nans()

@@ -50,7 +50,7 @@ class Planner:
     def plan(self, schedule: SchedulerOutput, running: Requests) -> Plan:
         decodes, prefills = [], []
         for name, num_tokens in schedule.num_scheduled_tokens.items():
-            # A prompt's last token is a decode, whose drafts nobody has made.
+            # A prompt with one token left runs as a decode without drafts.
             if (left := running[name].prefill_left) > 1 or name in running.prompt_logprobs:
                 prefills.append((min(num_tokens, left), name))
             else:
@@ -89,7 +89,7 @@ class Planner:
         return slots if reread <= REREAD_TOKENS else NO_GRAPH
 
     def sync_ranks(self, own: Demand, chunks: list[int]) -> Launch:
-        """Ranks that share experts pick alike."""
+        """Pick the batch and k. Ranks that share experts must all pick the same."""
         launcher = self.launcher
         demands = gather_demands(own) if self._lockstep else [own]
         k = max(self._fewest_drafts, *(demand.k for demand in demands))

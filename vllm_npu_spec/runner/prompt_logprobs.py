@@ -15,7 +15,7 @@ ROWS_AT_A_TIME = 256  # bounds the logits of a long prompt
 
 
 class PromptLogprobs:
-    """Of one request. Row i of the prompt scores token i + 1."""
+    """One request's prompt logprobs. The logits at position i score token i + 1."""
 
     def __init__(self, device: Device, step: Step, request: Request) -> None:
         self.device, self.step, self.request = device, step, request
@@ -23,7 +23,7 @@ class PromptLogprobs:
 
     @staticmethod
     def wanted(request: Request) -> bool:
-        """A request that was preempted after its prompt has them already."""
+        """False after a preemption past the prompt, whose logprobs were returned already."""
         asked = request.params.prompt_logprobs is not None
         return asked and len(request.prefill) == request.prompt_len
 

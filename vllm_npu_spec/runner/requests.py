@@ -31,7 +31,7 @@ class Requests(dict[str, Request]):
         self.step.rows.append_blocks(blocks)
 
     def score_prompts(self, chunks: dict[str, int], hidden: Tensor) -> dict[str, PromptLogprobs]:
-        """Take in a step's prefills, which end `hidden`. Return the prompts that it completes."""
+        """Score the prefills, whose states come last in `hidden`. Return the finished prompts."""
         complete, first = {}, len(hidden) - sum(chunks.values())
         for name, length in chunks.items():
             if name in self.prompt_logprobs:

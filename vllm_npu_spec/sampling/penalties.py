@@ -24,7 +24,7 @@ class Penalties:
         self.device, self.vocab = device, vocab
         self.strengths = device.upload(np.tile(np.array(NEUTRAL, np.float32), (num_rows, 1)))
         self.in_prompt = device.zeros((num_rows, vocab), torch.bool)
-        # Of the output. Floats, since Ascend adds scattered integers slowly.
+        # Counts of the output's tokens, in floats: Ascend adds scattered integers slowly.
         self.counts = device.zeros((num_rows, vocab), torch.float32)
 
     @staticmethod

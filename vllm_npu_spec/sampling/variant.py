@@ -2,7 +2,7 @@
 
 from enum import IntFlag
 
-# A variant that only saves passes over the logits earns a graph from so many logits on.
+# A variant that only saves passes over the logits gets a graph only from this many logits on.
 MANY_LOGITS = 1 << 21
 
 

@@ -10,14 +10,14 @@ PRIOR = 0.8  # the acceptance that is assumed without evidence
 DECAY = 0.99  # of the evidence, each step
 LEAST_GAIN = 1.04  # in tokens over the next smaller choice, for one to be worth timing
 TIMINGS = 2  # steps that it takes to trust a timing
-# Steps until an unused choice is timed again. The first timings may be of a cold machine, so this
-# starts low and rises; contexts grow, so it has a cap.
+# Steps until an unused k is timed again. The interval starts short, as the first timings may be of
+# a cold machine. It grows up to a cap, as step times change when contexts grow.
 FIRST_LIFE, LONGEST_LIFE = 64, 1024
 
 
 @dataclass
 class Timing:
-    """Seconds a request in the latest steps. Noise only adds to them, so the least one counts."""
+    """The latest step times, in seconds a request. Noise only adds, so the minimum is used."""
 
     latest: deque[float] = field(default_factory=lambda: deque(maxlen=5))
     taken_at: int = 0
@@ -67,11 +67,11 @@ class AdaptiveDrafting:
         return max(timings, key=lambda k: tokens[k] / min(timings[k].latest))
 
     def _timing(self, size: int, k: int) -> Timing:
-        """Near sizes share one, or batches beyond the graphs would do little but take timings."""
+        """Similar batch sizes share a timing. Else each eager size would have to be timed anew."""
         return self._timings[round(4 * math.log2(size)), k]
 
     def _tokens_a_step(self) -> list[float]:
-        """By k. A position without evidence is taken to do as well as the one before."""
+        """Expected tokens a step, by k. An unmeasured position takes the rate of the one before."""
         tokens, reach, rate = [1.0], 1.0, PRIOR
         for tried, accepted in zip(self._tried.tolist(), self._accepted.tolist(), strict=True):
             rate = (accepted + rate) / (tried + 1)

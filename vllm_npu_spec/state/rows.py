@@ -24,7 +24,7 @@ class Request:
 
     @property
     def prefill_left(self) -> int:
-        """Before the current step; not positive for a decode."""
+        """Prompt tokens to compute, before the current step. 0 or less for a decode."""
         return len(self.prefill) - self.computed_bound
 
 
