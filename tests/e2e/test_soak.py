@@ -1,4 +1,7 @@
-"""The property test's long form, through `vllm serve`. SOAK_REQUESTS sets its length."""
+"""The property test's long form, through `vllm serve`.
+
+SOAK_REQUESTS sets its length, and SOAK_VOCAB the models' vocabulary.
+"""
 
 import json
 import os
@@ -11,10 +14,11 @@ import psutil
 import pytest
 from vllm import SamplingParams
 
-from tests.e2e.engine import BLOCK, DTYPE, with_good_drafter
+from tests.e2e.engine import BLOCK, DTYPE, drafted_by
 from tests.e2e.oracle import assert_sampled
 from tests.e2e.server import REQUEST_SECONDS, serve
 from tests.e2e.workload import assert_right_length, random_options, random_prompt
+from tests.models.targets import VOCAB
 
 MAX_LEN, ROUNDS = BLOCK + 24, 5
 
@@ -48,7 +52,8 @@ def snapshot(server):
 @pytest.mark.slow
 @pytest.mark.timeout(0)  # Each request has its own limit.
 def test_soak(zoo, tmp_path, capsys):
-    target, spec = with_good_drafter(zoo, "llama", 3)
+    vocab = int(os.environ.get("SOAK_VOCAB", VOCAB))
+    target, spec = zoo.target(vocab_size=vocab), drafted_by(zoo.noisy(vocab_size=vocab), 3)
     size = int(os.environ.get("SOAK_REQUESTS", "500")) // ROUNDS
     flags = [target.path, "--dtype", DTYPE, "--speculative-config", json.dumps(spec)]
     flags += ["--max-model-len", MAX_LEN, "--max-num-seqs", 16, "--max-num-batched-tokens", 256]
