@@ -13,7 +13,7 @@ from transformers import (
 
 from tests.e2e.engine import EXACT, assert_best, assert_no_gaps, logits_of
 from tests.e2e.margins import HALF_MARGIN
-from tests.models.targets import EOS, VOCAB, make_tokenizer
+from tests.models.targets import EOS, make_tokenizer
 from vllm_npu_spec.devices import noise
 
 TOKENIZER = make_tokenizer()
@@ -25,16 +25,17 @@ def process(logits, prompt, output, params, leeway=0):
     Rounding can move a token across a cut-off. A `leeway` of 1 keeps all that may stay, and one of
     -1 only those that must.
     """
-    logits = logits.clone()
+    logits, vocab = logits.clone(), len(logits)
     if params.allowed_token_ids:
-        logits[[t for t in range(VOCAB) if t not in params.allowed_token_ids]] = -torch.inf
+        allowed = torch.isin(torch.arange(vocab), torch.tensor(params.allowed_token_ids))
+        logits[~allowed] = -torch.inf
     for token, bias in (params.logit_bias or {}).items():
         logits[token] += bias
     if len(output) < params.min_tokens:
         logits[[EOS, *params.stop_token_ids]] = -torch.inf
     text = torch.tensor([prompt + output])
     logits = RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))(text, logits[None])
-    counts = torch.bincount(text[0, len(prompt) :], minlength=VOCAB)
+    counts = torch.bincount(text[0, len(prompt) :], minlength=vocab)
     logits = logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
     for word in params.bad_words or ():
         for *rest, last in (TOKENIZER.encode(word), TOKENIZER.encode(" " + word)):
@@ -46,7 +47,7 @@ def process(logits, prompt, output, params, leeway=0):
     top_p = params.top_p if params.top_p == 1 else min(1, max(0, params.top_p + 0.1 * leeway))
     scaled = logits / params.temperature
     kept = MinPLogitsWarper(params.min_p)(text, scaled)
-    kept = TopKLogitsWarper(params.top_k if params.top_k > 0 else VOCAB)(text, kept)
+    kept = TopKLogitsWarper(params.top_k if params.top_k > 0 else vocab)(text, kept)
     kept = TopPLogitsWarper(float(top_p))(text, kept)
     if not leeway or torch.equal(kept, scaled):
         return kept[0]
