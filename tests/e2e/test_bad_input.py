@@ -161,6 +161,11 @@ def test_damaged_weights(zoo, victim, damage, message):
 
 
 def test_mtp_without_mtp_weights(zoo):
+    with (
+        pytest.raises(ValueError, match="has no MTP module: its config"),
+        engine(zoo.target("glm5"), {"method": "mtp", "num_speculative_tokens": 1}),
+    ):
+        pass
     target = edited(zoo, zoo.target("deepseek"), num_nextn_predict_layers=1)
     spec = {"method": "mtp", "num_speculative_tokens": 1}
     with (

@@ -17,6 +17,8 @@ EXTREMES = {
     **dict.fromkeys(("top_k", "seed", "min_tokens", "max_tokens", "stream_interval"), INTEGERS),
     **dict.fromkeys(("logprobs", "prompt_logprobs", "prompt_logprob_start"), INTEGERS),
     **dict.fromkeys(("logprob_token_ids", "stop_token_ids"), TOKEN_LISTS),
+    "thinking_token_budget": INTEGERS,
+    "extra_args": [{}, {"other": 1}, *({"kv_transfer_params": x} for x in ({}, "x", {"a": [1]}))],
     "n": [-1, 0, 2, 10**30],
     "allowed_token_ids": [*TOKEN_LISTS, [64], [64, 65], [64, EOS]],
     "logit_bias": [{7: x, 9: -x} for x in FLOATS] + [{token: 1.0} for token in INTEGERS],

@@ -32,12 +32,14 @@ class CheckedParams:
                     raise ValueError("do_remote_prefill and do_remote_decode are both set")
                 request.kv_transfer_params = self.checked(dict(params), request)
             except ValueError as error:
-                logger.warning(
-                    "Request %s runs without a KV transfer, as its kv_transfer_params cannot be "
-                    "used: %s. Check the router's connector, and which server has which role.",
-                    request.request_id,
-                    error,
-                )
+                if not request.abort_immediately:  # That one only stands for a client that left.
+                    logger.warning(
+                        "Request %s runs without a KV transfer, as its kv_transfer_params cannot "
+                        "be used: %s. If that holds for all requests, check the router's "
+                        "connector, and which server has which role.",
+                        request.request_id,
+                        error,
+                    )
                 request.kv_transfer_params = None
         super().on_new_request(request)  # type: ignore[misc]
 

@@ -19,6 +19,7 @@ from vllm_npu_spec.sampling.sampler import Sampler
 from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance
 from vllm_npu_spec.spec_decode.fitting import cover_context, drafter_ranks
 from vllm_npu_spec.spec_decode.methods import PROPOSERS
+from vllm_npu_spec.spec_decode.proposer import Proposer
 from vllm_npu_spec.state.rows import Rows
 
 
@@ -33,11 +34,12 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
         max_drafts=config.num_speculative_tokens,
         block_tokens=block_size * config.parallel_config.decode_context_parallel_size,
     )
-    loading = config.model_config.model
+    loading, advice = config.model_config.model, Proposer.if_weights_missing
     try:
         target = get_model(vllm_config=config)
         check_layers(target, config.model_config, config)
-        loading = spec and spec.model
+        if spec:
+            loading, advice = spec.model, PROPOSERS[spec.method].if_weights_missing
         with drafter_ranks(config):
             proposer = PROPOSERS[spec.method](config, target, rows) if spec else None
     except SafetensorError as error:
@@ -47,10 +49,7 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
     except ValueError as error:
         if "not initialized from checkpoint" not in str(error):
             raise
-        raise ValueError(
-            f"{loading} lacks weights ({error}). Download it again. If only the last layer is "
-            "missing, the checkpoint has no MTP module: use another speculative method."
-        ) from error
+        raise ValueError(f"{loading} lacks weights ({error}). {advice}") from error
     models = [target]
     if proposer and proposer.model:
         cover_context(proposer.model, config.model_config.max_model_len)

@@ -9,6 +9,11 @@ from vllm_npu_spec.spec_decode.eagle import EagleProposer
 
 
 class MtpProposer(EagleProposer):
+    if_weights_missing = (
+        "These are the drafter's, so the checkpoint has no MTP module, or only part of one; "
+        "transformers saves none. Use the original checkpoint, or another speculative method."
+    )
+
     @classmethod
     def max_drafts(cls, decode_rows: int) -> int:
         """A later pass of MLA has one query, and up to 2 k slack rows."""

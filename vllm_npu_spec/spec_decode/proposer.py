@@ -97,6 +97,7 @@ class Proposer(ABC):
     """A drafter: its limits, its checks and its passes."""
 
     has_model = True
+    if_weights_missing = "Download it again."
     extra_rows = 0  # by which its longest query exceeds the target's k + 1
     model: VllmModule | None = None
 
