@@ -16,7 +16,7 @@ from tests.e2e.engine import (
     run,
     stats_of,
 )
-from vllm_npu_spec.attention import forward, mla
+from vllm_npu_spec.attention import mla
 from vllm_npu_spec.devices import get_device
 
 
@@ -49,7 +49,7 @@ def test_a_card_with_less_free_than_the_share_says_so(zoo, monkeypatch):
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="its cache has a fixed size")
 def test_the_profile_includes_a_late_chunk_of_a_long_mla_prompt(zoo, monkeypatch):
-    monkeypatch.setattr(forward, "HISTORY_CHUNK", BLOCK)
+    monkeypatch.setattr(mla.LatentAttention, "costliest_history", 2 * BLOCK)
     monkeypatch.setattr(mla, "HISTORY_CHUNK", BLOCK)
     device, calls = get_device(), []
     device.open(0)

@@ -151,6 +151,6 @@ def test_the_error_of_a_failed_execute_model_reaches_the_caller(zoo, monkeypatch
             return executor.collective_rpc("execute_model", args=(schedule,), non_block=True)
 
         monkeypatch.setattr(executor, "execute_model", execute)
-        monkeypatch.setattr(worker_of(llm).runner.requests, "follow", lambda schedule: 1 / 0)
+        monkeypatch.setattr(worker_of(llm).runner.requests, "update_from", lambda schedule: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             generate(llm, prompts_of(3))
