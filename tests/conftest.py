@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from tests import npu_sim
+from tests.npu_sim import dry
 from tests.processes import process_group
 
 CARDS = ("cuda", "npu")
 DEVICES = ("cpu", "npu-sim", *CARDS)
+DRY_WAITER = "test_the_dry_runs_pass_and_planted_faults_are_caught"
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -103,9 +105,22 @@ def npu_sim_suite(request, tmp_path_factory):
         yield child, log
 
 
+@pytest.fixture(scope="session", autouse=True)
+def dry_suite(request, tmp_path_factory):
+    """The same for the dry run's tests, whose device holds meta tensors."""
+    if not any(item.name == DRY_WAITER for item in request.session.items):
+        yield None
+        return
+    log = tmp_path_factory.mktemp("dry") / "pytest.log"
+    command = [sys.executable, "-m", "pytest", "tests/npu_sim/dry/selftest", "-q", "--tb=short"]
+    command += ["--show-capture=no", "-p", "no:cacheprovider"]
+    with process_group(command, dry.environment(), log) as child:
+        yield child, log
+
+
 def pytest_collection_modifyitems(config, items):
-    """The npu-sim run comes last, and only if no device was named."""
-    waiters = [item for item in items if "test_npu_sim.py" in item.nodeid]
+    """The waits for those two runs come last, and only if no device was named."""
+    waiters = [i for i in items if i.name == DRY_WAITER or "test_npu_sim.py" in i.nodeid]
     items[:] = [item for item in items if item not in waiters]
     if os.environ["TEST_DEVICE"] == "cpu" and not config.getoption("--device"):
         items += waiters

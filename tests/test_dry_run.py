@@ -5,18 +5,15 @@ import sys
 
 import pytest
 
-from tests.npu_sim import dry
-from tests.processes import ROOT, process_group
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.skipif("config.getoption('--device')", reason="it needs no device")
 
 
-def test_the_dry_runs_pass_and_planted_faults_are_caught(tmp_path):
-    log = tmp_path / "pytest.log"
-    command = [sys.executable, "-m", "pytest", "tests/npu_sim/dry/selftest", "-q", "--tb=short"]
-    command += ["--show-capture=no", "-p", "no:cacheprovider"]
-    with process_group(command, dry.environment(), log) as child:
-        assert child.wait() == 0, log.read_text()[-20_000:]
+@pytest.mark.timeout(0)  # Each of the child's tests has its own limit.
+def test_the_dry_runs_pass_and_planted_faults_are_caught(dry_suite):
+    child, log = dry_suite
+    assert child.wait() == 0, log.read_text()[-20_000:]
 
 
 @pytest.mark.parametrize(
