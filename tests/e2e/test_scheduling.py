@@ -99,7 +99,9 @@ def test_a_steady_step_is_one_replay_and_reads_nothing(zoo, monkeypatch):
     steady = traffic.steps[1:]
     assert len(steady) > 15
     assert {step.replays for step in steady} == {1}
-    assert {len(step.copies) for step in steady} == {1, 2}  # the second brings new block ids
+    # A step with a new block also sends its id and, on Ascend, the pages to clear.
+    clears = get_device().kernels.needs_cleared_values(getattr(torch, DTYPE))
+    assert {len(step.copies) for step in steady} == {1, 2 + clears}
     assert max(size for step in steady for size in step.copies) <= 64
     assert not [read for step in steady for read in step.reads]
     assert all(step.launched_ahead for step in steady)
