@@ -8,6 +8,7 @@ import torch
 from tests.e2e.drafts import assert_best_drafts, submit, watch_drafts
 from tests.e2e.engine import (
     BLOCK,
+    DTYPE,
     EXACT,
     assert_all_accepted,
     assert_greedy,
@@ -24,6 +25,7 @@ from tests.e2e.engine import (
 )
 from tests.e2e.traffic import Traffic
 from tests.models import heads
+from vllm_npu_spec.devices import get_device
 
 K = 5
 
