@@ -39,12 +39,13 @@ def _part(code: CodeType) -> str | None:
 
 def part_and_line() -> tuple[str, str]:
     """The outermost known part of the step, and the innermost line of the plugin or of vLLM."""
-    part, line = REST, None
+    part, line, planning = REST, None, False
     for frame in _frames():
         part = _part(frame.f_code) or part
+        planning |= frame.f_code.co_qualname == "Metadata.paged"  # once a pass, in its first layer
         if line is None and (file := _file(frame.f_code.co_filename)):
             line = f"{file}:{frame.f_lineno}"
-    return part, line or "?"
+    return REST if planning and part == LAYERS else part, line or "?"
 
 
 def loaded_part() -> str:
