@@ -102,7 +102,8 @@ def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
     with engine(target, spec, max_model_len=MAX_LEN) as llm:
         expected = generate(llm, prompts, [greedy(length) for _, length, _ in requests])
         accepted = sum(counters(llm)[1]) if spec else 0
-    assert accepted > 15 or not spec
+    least = 15 if family == "qwen3_5_moe" else 30  # The hybrid head learns less in its time.
+    assert accepted > least or not spec
 
     flags = [*flags, *DP, "--tensor-parallel-size", tp]
     flags += ["--per-request-spec-decode-metrics", "detailed"] if spec else []
@@ -125,7 +126,7 @@ def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
         assert_greedy(target, prompts, expected)
     if spec:
         steps = [step for each in map(steps_of_reply, prompts, replies) for step in each]
-        assert sum(step.accepted for step in steps) == total > 15
+        assert sum(step.accepted for step in steps) == total > least
         assert_acceptance_is_due(steps, good_drafter_logits(zoo, family))
     if DEVICE == "npu-sim":
         counts = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
