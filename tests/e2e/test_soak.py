@@ -84,4 +84,5 @@ def test_soak(zoo, tmp_path, capsys):
         print(f"\n{checked} checked; {preemptions=}; by fifth: {memory=} MiB, acceptance {rates}")
     assert usage == [0] and preemptions[0] > 0
     assert memory[-1] < 1.03 * memory[1]
-    assert min(rates) > 0.15 and max(rates) - min(rates) < 2 / size**0.5
+    least = 0.15 if vocab == VOCAB else 0.05  # Among more words, the draft's noise upsets more.
+    assert min(rates) > least and max(rates) - min(rates) < 2 / size**0.5
