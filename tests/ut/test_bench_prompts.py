@@ -45,7 +45,8 @@ def test_prompts_come_in_the_formats_that_people_have(name, text, expected, tmp_
     assert read_prompts(tmp_path / name) == expected
 
 
-def test_prompts_are_utf8_whatever_the_locale(tmp_path):
+def test_prompts_are_utf8_whatever_the_locale(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "a.txt").write_bytes(FIRST.encode())
     code = (
         "from vllm_npu_spec.cli.bench.prompts import *; print(ascii(read_prompts(Path('a.txt'))))"
