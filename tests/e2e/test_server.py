@@ -1,6 +1,7 @@
 """The README's first command, as the `openai` client sees it."""
 
 import json
+import time
 
 import openai
 import pytest
@@ -114,7 +115,11 @@ def test_sigterm_ends_eight_open_streams_and_the_server(server):
     streams = [
         chat(server, stream=True, max_tokens=200, extra_body={"ignore_eos": True}) for _ in range(8)
     ]
-    next(streams[0])
+    deadline = time.monotonic() + REQUEST_SECONDS
+    # A reply's headers are sent before the engine has its request.
+    while sum(sum(server.metric(f"vllm:num_requests_{x}")) for x in ("running", "waiting")) < 8:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
     server.process.terminate()
     # A stream that hangs would end in its client's timeout.
     assert [list(stream)[-1].choices[0].finish_reason for stream in streams] == ["abort"] * 8
