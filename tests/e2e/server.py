@@ -1,6 +1,8 @@
 """Run `vllm serve` on the loopback address."""
 
+import itertools
 import json
+import os
 import re
 import socket
 import subprocess
@@ -17,12 +19,16 @@ from tests.processes import process_group
 
 START_SECONDS = 600
 REQUEST_SECONDS = 120
+# A server binds its port long after it was found free. So these lie below the ports that the kernel
+# hands out meanwhile, and suites that run side by side start at different ones.
+PORTS = itertools.count(10_000 + os.getpid() % 101 * 200)
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", next(PORTS)))
+            return probe.getsockname()[1]
 
 
 @dataclass

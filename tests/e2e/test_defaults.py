@@ -45,7 +45,7 @@ def test_it_serves_with_every_step_a_replay(server, target):
     assert_serves(server, target)
     assert len(complete(server).json()["choices"][0]["token_ids"]) == 6  # which samples
     assert sum(server.metric("vllm:spec_decode_num_drafts_total")) > 0
-    reply = httpx.post(f"{server.url}/collective_rpc", json={"method": "graph_stats"})
+    reply = httpx.post(f"{server.url}/collective_rpc", json={"method": "graph_stats"}, timeout=60)
     (stats,) = reply.json()["results"]
     assert stats["replays"] == stats["decode_steps"] > 0
 

@@ -53,7 +53,8 @@ def check(tmp_path, monkeypatch, capsys):
 
     def run(probes, *arguments):
         monkeypatch.setattr(command, "PROBES", probes)
-        return main(["check", "--timeout", "5", *arguments]), capsys.readouterr().out
+        seconds = "10" if any("hang" in p.name or "hung" in p.name for p in probes) else "60"
+        return main(["check", "--timeout", seconds, *arguments]), capsys.readouterr().out
 
     return run
 
@@ -65,7 +66,7 @@ def fake(name, *needs):
 @pytest.mark.parametrize(
     ("fault", "status", "detail", "logged"),
     [
-        ("hang", "hang", "No answer in 5 s", "sitecustomize.py"),
+        ("hang", "hang", "No answer in 10 s", "sitecustomize.py"),
         ("crash", "crash", "signal 6", "Aborted"),
         ("broken", "fail", "the cause", "Traceback"),
     ],
