@@ -16,11 +16,12 @@ from tests.models import block_heads, heads
 from tests.models.quantized import edit_json
 from tests.models.targets import VOCAB
 from tests.models.zoo import Checkpoint
+from vllm_npu_spec.quantization.formats import DESCRIPTION, ROTATION_FILE
 
 # Each norm, and the layers that read it.
 READERS = {
     "input_layernorm": ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa"),
-    "post_attention_layernorm": ("gate_proj", "up_proj", "gate"),
+    "post_attention_layernorm": ("gate_proj", "up_proj", "w1", "w3", "gate"),
 }
 
 
@@ -40,7 +41,7 @@ def rotated(zoo, checkpoint, with_gain=False):
             weight = weight * old[f"{layer}.{norm}.weight"] @ q
         elif leaf in (*READERS, "norm", "enorm", "hnorm"):
             weight = torch.ones_like(weight)
-        elif leaf in ("o_proj", "down_proj"):
+        elif leaf in ("o_proj", "down_proj", "w2"):
             weight = q.T @ weight
         elif leaf == "embed_tokens":
             weight = weight @ q
@@ -81,6 +82,26 @@ def test_a_head_that_shares_the_embedding(zoo, monkeypatch, ranks):
     original = zoo.target(num_hidden_layers=4)
     head = heads.speculators(zoo, original, k=2)
     histories = drafts_on(rotated(zoo, original), head, tensor_parallel_size=ranks)
+    assert_best_drafts(histories, partial(head.module.drafts, original.module), 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "entry", [{}, {"rotation_map": {"global_rotation": f"../{ROTATION_FILE}"}}]
+)
+def test_an_export_made_on_several_cards(zoo, entry):
+    """ModelSlim 26.1 then drops the rotation's entry, or gives its path from a rank's folder."""
+    original = zoo.target(num_hidden_layers=4)
+    target, head = rotated(zoo, original), heads.speculators(zoo, original, k=2)
+    edit_json(target, DESCRIPTION, optional={"quarot": entry} if entry else {})
+    assert_best_drafts(drafts_on(target, head), partial(head.module.drafts, original.module), 2)
+
+
+@pytest.mark.slow
+def test_minimax(zoo):
+    original = zoo.target("minimax_m2", num_hidden_layers=4)
+    head = heads.specforge(zoo, original)
+    histories = drafts_on(rotated(zoo, original), head)
     assert_best_drafts(histories, partial(head.module.drafts, original.module), 2)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pydantic import ValidationError
@@ -12,6 +13,7 @@ from tests.e2e.engine import DEVICE, DTYPE, drafted_by
 from tests.e2e.server import START_SECONDS, free_port, launch
 from tests.e2e.test_bad_input import configure, edited
 from vllm_npu_spec.frontend.startup import NOTE, explain_failures
+from vllm_npu_spec.quantization import formats
 from vllm_npu_spec.quantization.formats import find_description
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
@@ -80,6 +82,14 @@ def test_the_plugins_own_reader_takes_a_byte_order_mark(tmp_path, encoding):
     description = {"model_quant_type": "W8A8"}
     (tmp_path / "quant_model_description.json").write_text(json.dumps(description), encoding)
     assert find_description(str(tmp_path), None) == description
+
+
+def test_modelscope_is_asked_only_for_a_description_that_it_lists(monkeypatch):
+    """Its client raises an error of its own for a missing file."""
+    monkeypatch.setattr(formats, "envs", SimpleNamespace(VLLM_USE_MODELSCOPE=True))
+    monkeypatch.setattr(formats, "get_hf_file_to_dict", lambda _, model, *__: {"a/int8": {}}[model])
+    monkeypatch.setattr(formats, "file_or_path_exists", lambda model, *_: model == "a/int8")
+    assert [find_description(model, None) for model in ("a/float", "a/int8")] == [None, {}]
 
 
 @pytest.mark.slow

@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm import envs
 from vllm.transformers_utils.config import get_safetensors_params_metadata
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.transformers_utils.repo_utils import (
+    any_pattern_in_repo_files,
+    file_or_path_exists,
+    get_hf_file_to_dict,
+)
 
 from vllm_npu_spec.quantization.names import VISION, canonical
 
 DESCRIPTION = "quant_model_description.json"
+ROTATION_FILE = "optional/quarot.safetensors"
 MODELSLIM_BITS = {"FLOAT": 0, "W8A8": 8, "W8A8_DYNAMIC": 8, "W8A8_MIX": 8, "W4A8_DYNAMIC": 4}
 MODELSLIM_FEATURES = {
     "reduce_quant_type": "quantized communication",
@@ -67,6 +73,9 @@ def find_description(model: str, revision: str | None) -> dict[str, Any] | None:
     try:
         if files:
             return json.loads(files[0].read_bytes())
+        # For a missing file ModelScope raises an error of its own, which vLLM does not catch.
+        if envs.VLLM_USE_MODELSCOPE and not file_or_path_exists(model, DESCRIPTION, revision):
+            return None
         return get_hf_file_to_dict(DESCRIPTION, model, revision)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(
@@ -104,11 +113,17 @@ def read_modelslim(model: str, revision: str | None) -> Contents:
         and not (kind == "W8A8_MIX" and name.endswith(STATIC_VECTORS))
     }
     quarot = (description.get("optional") or {}).get("quarot")
+    rotation_file = ((quarot or {}).get("rotation_map") or {}).get("global_rotation")
+    # An export made on several cards may lose that entry, or give a path from one rank's folder.
+    if rotation_file:
+        rotation_file = rotation_file.removeprefix("../")
+    elif any_pattern_in_repo_files(model, [Path(ROTATION_FILE).name], revision):
+        rotation_file = ROTATION_FILE
     has_gain = bool(description.get("is_rot_used"))
     return Contents(
         _checked(model, tensors),
-        rotated=quarot is not None or has_gain,
-        rotation_file=((quarot or {}).get("rotation_map") or {}).get("global_rotation"),
+        rotated=quarot is not None or rotation_file is not None or has_gain,
+        rotation_file=rotation_file,
         has_gain=has_gain,
         int8_cache=any(description.get(key) for key in INT8_CACHE_KEYS),
     )
