@@ -29,7 +29,7 @@ from tests.e2e.engine import (
     worker_of,
 )
 from tests.e2e.server import serve
-from tests.e2e.test_bad_input import configure
+from tests.e2e.test_bad_input import configure, edited
 from tests.models import heads
 from tests.models.targets import COMMON, TOWER, VOCAB, make_config, randomise
 from vllm_npu_spec.registration import register_with_vllm
@@ -71,6 +71,16 @@ def test_an_unlisted_decoder_is_served_with_a_warning(zoo, plugin_log, model_typ
         stats = stats_of(llm)
         assert stats["replays"] == stats["decode_steps"] > 0
     assert f"no test of the architecture {type(target.module).__name__}" in plugin_log.text
+
+
+@slow
+def test_a_model_whose_forward_has_an_argument_without_a_default(zoo):
+    """InternLM2, whose own config is remote code. So this is Llama's, with dummy weights."""
+    import_class("InternLM2ForCausalLM")
+    path = edited(zoo, zoo.target(), architectures=["InternLM2ForCausalLM"], bias=False)
+    with engine(path, batch_sizes=[2], load_format="dummy") as llm:
+        assert [len(output) for output in generate(llm, PROMPTS, greedy(4))] == [4, 4]
+        assert type(worker_of(llm).runner.step.target.model).__name__ == "InternLM2ForCausalLM"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """One forward pass of a model over its state."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,9 @@ class Forward:
     def __init__(self, model: VllmModule, role: Role, config: VllmConfig, rows: Rows) -> None:
         self.model, self.config, self.rows = model, config, rows
         self.state = ModelState(model, role, config, rows)
+        # vLLM's runner always passes this to a target, so a few models have no default for it.
+        takes = inspect.signature(model.forward).parameters
+        self._unused = dict.fromkeys(takes.keys() & {"intermediate_tensors"})
 
     def tokens(self, batch: Batch, meta: Metadata, ahead: int = 0) -> Tensor:
         """[T]: the rows' tokens at the pass's positions, or `ahead` of them."""
@@ -27,4 +31,6 @@ class Forward:
 
     def __call__(self, meta: Metadata, input_ids: Tensor, **inputs: Tensor) -> Any:
         with override_forward_context(create_forward_context(meta, self.config)):
-            return self.model(input_ids=input_ids, positions=meta.positions, **inputs)
+            return self.model(
+                input_ids=input_ids, positions=meta.positions, **self._unused, **inputs
+            )

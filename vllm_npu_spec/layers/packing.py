@@ -40,8 +40,17 @@ def take_float_weight(layer: VllmModule) -> Tensor:
     return weight
 
 
-def fuse_norms(layer: VllmModule) -> None:
-    """Let a decoder layer's norms quantize for the int8 layers that alone read them."""
+def fuse_norms(model: VllmModule) -> None:
+    """Let each decoder layer's norms quantize for the int8 layers that alone read them.
+
+    Only for a tested family or head: in another model, a gate may read them too.
+    """
+    for layer in model.modules():
+        if hasattr(layer, "post_attention_layernorm"):
+            _fuse_norms_of(layer)
+
+
+def _fuse_norms_of(layer: VllmModule) -> None:
     attention, mlp = getattr(layer, "self_attn", None), getattr(layer, "mlp", None)
     first = getattr(attention, "qkv_proj", None) or getattr(attention, "fused_qkv_a_proj", None)
     if getattr(attention, "indexer", None):  # It reads the same input, in float.
@@ -77,8 +86,6 @@ def pack_weights(kernels: Kernels, models: Sequence[VllmModule], config: ModelCo
                 join_indexer_inputs(layer.parts.indexer)
         elif isinstance(layer, DeviceRope):
             layer.cos_sin_cache = layer.cos_sin_cache.to(config.dtype)
-        elif hasattr(layer, "post_attention_layernorm"):
-            fuse_norms(layer)
     for name, layer in layers:
         method = type(getattr(layer, "quant_method", None))
         if method not in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):

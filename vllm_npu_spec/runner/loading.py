@@ -10,8 +10,10 @@ from vllm_npu_spec.attention.cache import Cache
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.attention.stateful import stateful_layers
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.layers.packing import pack_weights
+from vllm_npu_spec.layers.packing import fuse_norms, pack_weights
+from vllm_npu_spec.models.checks import is_listed
 from vllm_npu_spec.models.qkv import split_projections
+from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.models.standard import check_layers
 from vllm_npu_spec.quantization.rotation import fold_rotation
 from vllm_npu_spec.runner.step import Step
@@ -51,11 +53,14 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
             raise
         raise ValueError(f"{loading} lacks weights ({error}). {advice}") from error
     models = [target]
+    if is_listed(config.model_config):
+        fuse_norms(target)
     if proposer and proposer.model:
         cover_context(proposer.model, config.model_config.max_model_len)
+        fold_rotation(config, target, proposer.model)
+        if spec.method in HEADS or is_listed(spec.draft_model_config):
+            fuse_norms(proposer.model)
         models.append(proposer.model)
-    for head in models[1:]:
-        fold_rotation(config, target, head)
     split_projections(device.kernels, models)
     pack_weights(device.kernels, models, config.model_config)
 
