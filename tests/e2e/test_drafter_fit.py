@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from transformers import GPT2Config, GPT2LMHeadModel
 from vllm.config import replace
 
 from tests.e2e.drafts import assert_best_drafts, forced_acceptance, watch_drafts
@@ -18,7 +19,7 @@ from tests.e2e.engine import (
 from tests.e2e.steps import assert_acceptance_is_due
 from tests.e2e.test_bad_input import configure, edited
 from tests.models import heads
-from tests.models.targets import MAX_POSITIONS
+from tests.models.targets import EOS, MAX_POSITIONS, VOCAB, randomise
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
 
 LIMIT = 40
@@ -55,7 +56,8 @@ def test_the_server_keeps_its_context(zoo, kind, asked):
 
 
 @pytest.mark.parametrize(
-    "kind", ["model's config", pytest.param("yarn head", marks=pytest.mark.slow)]
+    "kind",
+    ["model's config", *(pytest.param(k, marks=pytest.mark.slow) for k in ("yarn head", "mtp"))],
 )
 def test_text_past_the_drafters_limit_is_the_targets(zoo, kind, plugin_log):
     target, spec = short_drafter(zoo, kind)
@@ -64,11 +66,27 @@ def test_text_past_the_drafters_limit_is_the_targets(zoo, kind, plugin_log):
         outputs = generate(llm, prompts, greedy(40))
     assert [len(output) for output in outputs] == [40, 20]  # The second ends at the target's limit.
     assert_greedy(target, prompts, outputs)
-    assert f"stays 320 after all. Past the drafter's {LIMIT} tokens" in plugin_log.text
+    if kind != "mtp":  # for which vLLM cuts nothing
+        assert f"stays 320 after all. Past the drafter's {LIMIT} tokens" in plugin_log.text
     if kind == "model's config":
         within = [step for step in llm.steps if len(step.text) + 3 <= LIMIT]
         assert sum(step.accepted for step in within) >= 9
         assert_acceptance_is_due(within, partial(logits_of, target.module))
+
+
+@pytest.mark.slow
+def test_a_draft_model_with_fewer_learned_positions(zoo):
+    sizes = dict(vocab_size=VOCAB, n_embd=128, n_head=2, n_layer=1, eos_token_id=EOS)
+    target, short = (
+        zoo.save(randomise(GPT2LMHeadModel(GPT2Config(**sizes, n_positions=length)), seed=0))
+        for length in (320, LIMIT)
+    )
+    prompts = prompts_of(LIMIT - 10, 2 * LIMIT)
+    with engine(target, drafted_by(short, 3), batch_sizes=[2]) as llm:
+        assert_greedy(target, prompts, generate(llm, prompts, greedy(20)))
+    within = [step for step in llm.steps if len(step.text) + 3 <= LIMIT]
+    assert within and max(len(step.text) for step in llm.steps) > 2 * LIMIT
+    assert_acceptance_is_due(within, partial(logits_of, short.module))
 
 
 def test_a_drafter_that_divides_is_sharded_whatever_was_asked(zoo, plugin_log):

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor, nn
 from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized
 from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.log import logger
+
+LEARNED_POSITIONS = ("wpe", "embed_positions")  # the names of such tables in vLLM's decoders
 
 
 def fit_drafter(config: VllmConfig) -> None:
@@ -102,8 +105,16 @@ def drafter_ranks(config: VllmConfig) -> Iterator[None]:
 
 
 def cover_context(drafter: VllmModule, max_len: int) -> None:
-    """Positions past the drafter's own limit get its last rotation."""
-    for layer in drafter.modules():
-        table = getattr(layer, "cos_sin_cache", None)
-        if table is not None and len(table) < max_len:
-            layer.cos_sin_cache = torch.cat([table, table[-1:].expand(max_len - len(table), -1)])
+    """Positions past the drafter's own limit get its last rotation, or its last embedding."""
+    for name, layer in drafter.named_modules():
+        if getattr(layer, "cos_sin_cache", None) is not None:
+            layer.cos_sin_cache = _lengthened(layer.cos_sin_cache, max_len)
+        elif isinstance(layer, nn.Embedding) and name.endswith(LEARNED_POSITIONS):
+            rows = max_len + getattr(layer, "offset", 0)  # OPT's positions start at row 2.
+            layer.weight.data = _lengthened(layer.weight.data, rows)
+
+
+def _lengthened(table: Tensor, rows: int) -> Tensor:
+    if len(table) >= rows:
+        return table
+    return torch.cat([table, table[-1:].expand(rows - len(table), -1)])
