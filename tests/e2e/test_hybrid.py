@@ -3,11 +3,14 @@
 import shutil
 from functools import partial
 from itertools import cycle
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs, SamplingParams
+from vllm.config import KVTransferConfig
 
 from tests.e2e.drafts import assert_drafts_match, forced_acceptance, watch_drafts
 from tests.e2e.engine import (
@@ -31,6 +34,7 @@ from tests.e2e.oracle import assert_sampled
 from tests.e2e.w8a8 import assert_drafts_are_best, assert_matches, small_engine
 from tests.models import heads
 from tests.models.hybrid import RECIPES, hybrid_with_mtp, quantized_hybrid
+from vllm_npu_spec.attention.cache import Cache
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
 
@@ -179,19 +183,37 @@ def test_streaming_input_starts_over(zoo):
         text += output[:-1]  # vLLM drops the last token of a reply.
 
 
-@pytest.mark.parametrize(("asked", "served"), [(256, 32), (200, 200)])
-def test_only_the_default_number_of_requests_is_lowered(zoo, monkeypatch, asked, served):
+@pytest.mark.parametrize(
+    ("options", "served"),
+    [
+        ({"max_num_seqs": 256}, 32),
+        ({"max_num_seqs": 200}, 200),
+        ({"max_num_seqs": 512, "performance_mode": "throughput"}, 32),
+        ({"max_num_seqs": 256, "max_num_active_seqs": 40}, 40),
+    ],
+)
+def test_only_the_default_number_of_requests_is_lowered(zoo, monkeypatch, options, served):
     """A row takes about 50 KB here, and the states may have a quarter of the card."""
     monkeypatch.setattr(type(get_device()), "total_memory", lambda *_: 8 << 20)
     target, _ = hybrid_with_mtp(zoo, "qwen3_5")
-    config = EngineArgs(target.path, max_num_seqs=asked).create_engine_config()
+    config = EngineArgs(target.path, **options).create_engine_config()
     assert config.scheduler_config.max_num_seqs == served
+
+
+def test_states_that_do_not_fit_name_the_flag():
+    device = SimpleNamespace(zeros=Mock(side_effect=torch.OutOfMemoryError))
+    layer = SimpleNamespace(per_row={"states": torch.empty(2)})
+    with pytest.raises(ValueError, match=r"state of 8 requests does not fit.*--max-num-seqs"):
+        Cache(device, {"delta": layer}, 8 + 1, 32, torch.float32)
 
 
 def test_what_recurrent_state_rules_out_is_refused_by_name(zoo):
     target, _ = hybrid_with_mtp(zoo, "qwen3_5")
+    (connector,) = get_device().connectors
+    transfer = KVTransferConfig(kv_connector=connector, kv_role="kv_producer")
     for model, options, message in (
         (zoo.target(), {"speculative_config": drafted_by(target, 2)}, "recurrent state"),
+        (target, {"kv_transfer_config": transfer}, "KV transfers.*Start without --kv-transfer"),
         (target, {"use_replayssm": True}, "Start without --use-replayssm"),
         (target, {"tensor_parallel_size": 4, "distributed_executor_backend": "mp"}, "2 key heads"),
     ):

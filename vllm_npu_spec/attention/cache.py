@@ -27,11 +27,17 @@ class Cache:
         dtype: torch.dtype,
     ) -> None:
         self.device, self.layers, self.block_size, self.dtype = device, layers, block_size, dtype
-        for layer in layers.values():
-            layer.state = {
-                name: device.zeros((num_rows, *kept.shape), kept.dtype)
-                for name, kept in layer.per_row.items()
-            }
+        try:
+            for layer in layers.values():
+                layer.state = {
+                    name: device.zeros((num_rows, *kept.shape), kept.dtype)
+                    for name, kept in layer.per_row.items()
+                }
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"The recurrent state of {num_rows - 1} requests does not fit beside the weights. "
+                "Lower --max-num-seqs, or raise --tensor-parallel-size."
+            ) from error
         # The layer, the name in its state, and the shape of one page, for each paged tensor.
         self._page_shapes = [
             (layer, name, torch.Size((block_size, layer.pages.heads, width)))

@@ -18,6 +18,8 @@ STATE_SHARE = 0.25  # of a card: the most that the states take under such a defa
 def configure_recurrent(config: VllmConfig, bytes_per_row: int) -> None:
     cache = config.cache_config
     for feature, flag, is_set in (
+        # Connectors move only blocks, and would leave the state behind.
+        ("KV transfers", "--kv-transfer-config", config.kv_transfer_config is not None),
         ("ReplaySSM", "--use-replayssm", cache.use_replayssm),
         (
             "stochastic rounding",
@@ -42,20 +44,22 @@ def configure_recurrent(config: VllmConfig, bytes_per_row: int) -> None:
 def _lower_default_requests(config: VllmConfig, bytes_per_row: int) -> None:
     """Each row's state is allocated at start-up, whether or not a request ever takes the row."""
     limits = config.scheduler_config
-    if limits.max_num_seqs not in VLLM_MAX_NUM_SEQS or limits.max_num_active_seqs:
+    factor = 2 if config.performance_mode == "throughput" else 1  # by which vLLM raises them
+    defaults = [factor * default for default in VLLM_MAX_NUM_SEQS]
+    if limits.max_num_seqs not in defaults:
         return
     try:
         allowed = STATE_SHARE * current_platform.get_device_total_memory()
     except RuntimeError:  # The device has no memory of its own, or this host has no card.
         return
-    asked = limits.max_num_seqs
-    while limits.max_num_seqs > 1 and limits.max_num_seqs * bytes_per_row > allowed:
-        limits.max_num_seqs //= 2
+    asked, fewest = limits.max_num_seqs, limits.max_num_active_seqs or 1
+    while limits.max_num_seqs > fewest and limits.max_num_seqs * bytes_per_row > allowed:
+        limits.max_num_seqs = max(fewest, limits.max_num_seqs // 2)
     if limits.max_num_seqs < asked:
         logger.info(
             "--max-num-seqs becomes %d: at vLLM's default of %d, recurrent state could take "
             "%.1f GiB a card. Any value other than %d and %d is kept as given.",
-            *(limits.max_num_seqs, asked, asked * bytes_per_row / 2**30, *VLLM_MAX_NUM_SEQS),
+            *(limits.max_num_seqs, asked, asked * bytes_per_row / 2**30, *defaults),
         )
 
 

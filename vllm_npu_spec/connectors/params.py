@@ -3,6 +3,7 @@
 from typing import Any
 
 from cachetools import LRUCache
+from msgspec import ValidationError
 from vllm.v1.request import Request
 
 from vllm_npu_spec.log import logger
@@ -31,7 +32,7 @@ class CheckedParams:
                 if params.get("do_remote_prefill") and params.get("do_remote_decode"):
                     raise ValueError("do_remote_prefill and do_remote_decode are both set")
                 request.kv_transfer_params = self.checked(dict(params), request)
-            except ValueError as error:
+            except (ValueError, ValidationError) as error:  # two kinds before msgspec 0.21
                 if not request.abort_immediately:  # That one only stands for a client that left.
                     logger.warning(
                         "Request %s runs without a KV transfer, as its kv_transfer_params cannot "

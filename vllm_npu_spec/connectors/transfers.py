@@ -20,11 +20,6 @@ def connect(
     config: VllmConfig, cache: Cache, planned: KVCacheConfig, drafter_caches: bool
 ) -> ActiveKVConnector:
     """A connector wants one tensor a layer, so each paged tensor is shown as a layer of its own."""
-    if kept := [name for name, layer in cache.layers.items() if layer.per_row]:
-        raise ValueError(
-            f"{kept[0]} keeps state outside its blocks, which a KV connector would leave behind. "
-            "Start without --kv-transfer-config."
-        )
     whole = config.parallel_config.decode_context_parallel_size == 1
     alike = all(layer.pages.replicated for layer in cache.layers.values() if layer.pages)
     terms = terms_of(config, cache.device, cache.nbytes(1), drafter_caches, whole and alike)

@@ -54,7 +54,8 @@ def _profile_run(launcher: Launcher, cache: Cache) -> CapturedGraphs:
     k, limits = config.num_speculative_tokens, config.scheduler_config
     tokens, longest = limits.max_num_batched_tokens, config.model_config.max_model_len - 1
     chunks = [min(longest, tokens - first) for first in range(0, tokens, longest)]
-    chunks = sorted(chunks[: limits.max_num_seqs])
+    requests = limits.max_num_active_seqs or limits.max_num_seqs
+    chunks = sorted(chunks[:requests])
     # Padding reads only block 0, but Ascend counts blocks against the lengths.
     history = min(launcher.step.target.state.costliest_history, longest)
     cache.allocate(1, (tokens + history) // cache.block_size + 1 + spare_blocks(config, device))
@@ -62,7 +63,7 @@ def _profile_run(launcher: Launcher, cache: Cache) -> CapturedGraphs:
     _prefill(launcher, chunks)
     if history and chunks[-1] + history > longest:  # So long a chunk leaves no room for a history.
         _prefill(launcher, [min(chunks[-1], longest // 2 + 1)])
-    launcher.warm_up(launcher.decode_batch(limits.max_num_seqs, k), Variant.FULL)
+    launcher.warm_up(launcher.decode_batch(requests, k), Variant.FULL)
     for key in launcher.graph_keys():
         launcher.capture(key)
 
