@@ -22,7 +22,7 @@ from vllm_npu_spec.cli.main import main
 
 SPEC = {"method": "eagle3", "rejection_sample_method": "synthetic"}
 WORK = Workload("model", SPEC, {}, {3: [[1, 2, 3], [4, 5, 6]]}, [2], 1, 10, 0.0, 1)
-REAL = Workload("model", {"model": "it's a head"}, {}, {None: [[1], [2]]}, [1], 4, 10, 0.0, 1)
+REAL = Workload("model", {"model": "it's a head"}, {}, {None: [[1], [2]] * 16}, [1], 4, 10, 0.0, 1)
 FACTS = {"device": "a chip", "used_bytes": 1, "weight_bytes": 900, "kv_bytes_a_token": 2}
 
 
@@ -118,6 +118,25 @@ def judged(gains, work=REAL, plain=(10, 10, 10, 10), **more):
         runs.append(Run(way, k, Case(batch, None), samples, FACTS | {"k": k}, baseline, **more))
     summary = report.summarise(work, runs)
     return summary, verdict.verdicts(work, summary)
+
+
+def test_repeats_of_the_same_prompts_do_not_narrow_the_range():
+    def bounds(repeats):
+        gains = {(1, "replay", 2): [9, 11, 13, 15] * repeats}
+        summary, _ = judged(gains, replace(REAL, repeats=repeats), [10] * 4 * repeats)
+        return summary["rows"][1]["speedup_range"]
+
+    assert bounds(1)[0] < 1 and bounds(5) == pytest.approx(bounds(1))
+
+
+def test_prompts_that_run_out_get_a_warning():
+    (warning,) = judged({(16, "replay", 2): [15] * 4})[0]["warnings"]
+    assert "Give more --prompts" in warning
+
+
+def test_the_models_own_length_gets_the_usual_cache():
+    work = replace(WORK, engine_args={"max_model_len": None})
+    assert "num_gpu_blocks_override" not in engine_options(work, "plain", None, 32)
 
 
 def test_the_verdict_is_the_setting_that_wins_at_every_batch_size_ready_to_paste():

@@ -49,12 +49,13 @@ def engine_options(work: Workload, way: str, k: int | None, block_size: int) -> 
     if not work.rates:  # Arrivals meet the graphs that a server would have.
         options["compilation_config"] = {"decode_cudagraph_capture_request_sizes": work.batch_sizes}
     options |= work.engine_args
-    if not MEMORY_OPTIONS & options.keys():
+    # Only the engine knows the model's own length, which a limit of None or -1 asks for.
+    if not MEMORY_OPTIONS & options.keys() and (options["max_model_len"] or 0) > 0:
         # Several engines share the device, so each takes only the blocks that the workload fills.
         # The count overrides the bytes, which only keep the engine from claiming its usual share.
         block = options.get("block_size") or block_size
         block *= options.get("decode_context_parallel_size", 1)
-        blocks = max(batch * (length // block + 3), (options["max_model_len"] or 0) // block + 3)
+        blocks = max(batch * (length // block + 3), options["max_model_len"] // block + 3)
         options |= {"num_gpu_blocks_override": blocks + 1, "kv_cache_memory_bytes": 1}
     if way == "eager":
         options["enforce_eager"] = True

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +26,11 @@ CHAT_PROMPTS = (
 # Where a record may hold its prompt. `body` is of OpenAI's batch files, `conversations` of
 # ShareGPT, and `turns` of MT-Bench.
 KEYS = ("body", "messages", "conversations", "turns", "prompt", "question", "text")
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
+
+
+class NothingToAnswer(ValueError):
+    """Collections of real chats, such as ShareGPT, hold some like this."""
 
 
 def read_prompts(path: Path) -> list[Prompt]:
@@ -35,14 +40,19 @@ def read_prompts(path: Path) -> list[Prompt]:
         raise BenchError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
     except OSError as error:
         raise BenchError(f"cannot read {path}: {error.strerror}") from error
-    prompts = []
+    prompts, unanswerable = [], []
     for place, record in _records(path, text).items():
         try:
             prompts.append(_prompt(record))
+        except NothingToAnswer as error:
+            unanswerable.append(f"{place}: {error}")
         except ValueError as error:
             raise BenchError(f"{path}, {place}: {error}.") from error
     if not prompts:
-        raise BenchError(f"{path} holds no prompt.")
+        raise BenchError(", ".join([f"{path} holds no prompt", *unanswerable[:1]]) + ".")
+    if unanswerable:
+        count, first = len(unanswerable), unanswerable[0]
+        print(f"Skipping {count} of the chats in {path}, such as {first}.", file=sys.stderr)
     return prompts
 
 
@@ -89,6 +99,8 @@ def _prompt(record: Any, tools: Any = None) -> Prompt:
         value = record[key]
         first_turn = key == "turns" and isinstance(value, list)
         return _prompt(value[0] if first_turn else value, record.get("tools"))
+    if isinstance(record, dict) and any(record.get(key) == [] for key in KEYS):
+        raise NothingToAnswer("the chat is empty")
     if not _is_chat(record):
         raise ValueError(
             f"a prompt is a text, a list of chat messages, or an object with one of them under "
@@ -98,7 +110,7 @@ def _prompt(record: Any, tools: Any = None) -> Prompt:
     while messages and messages[-1]["role"] == "assistant":  # A logged chat holds its answer.
         messages.pop()
     if not messages:
-        raise ValueError("the chat has no message to answer")
+        raise NothingToAnswer("the chat has no message to answer")
     return {"messages": messages, "tools": tools}
 
 
@@ -111,7 +123,7 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise ValueError("a message may hold only text")
     if not content and message["role"] == "user":
-        raise ValueError("a user's message has no content")
+        raise NothingToAnswer("a user's message has no content")
     return message | {"content": "\n".join(part["text"] for part in parts)}
 
 

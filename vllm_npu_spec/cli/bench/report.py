@@ -62,7 +62,7 @@ def summarise(work: Workload, runs: list[Run]) -> dict[str, Any]:
         "synthetic": [name for name, holds in labels.items() if holds],
         "baseline": baseline,
         "rows": rows,
-        "warnings": _warnings(rows, baseline, max(run.other_load for run in runs)),
+        "warnings": _warnings(work, rows, baseline, max(run.other_load for run in runs)),
     }
 
 
@@ -121,7 +121,9 @@ def _comparison(work: Workload, run: Run, sample: Sample) -> Row:
     if run.baseline is None:
         return {}
     speedup = sample.speed / _median_repeat(work, run.baseline).speed
-    bounds = speedup_range(run.turns, run.baseline)
+    # A repeat has no new prompt, so it must not count as a new round.
+    turns_of = work.by_round if work.rounds >= FEWEST_TURNS else list
+    bounds = speedup_range(turns_of(run.turns), turns_of(run.baseline))
     if bounds:  # They come from all repeats, and the figure from the median one.
         bounds = min(bounds[0], speedup), max(bounds[1], speedup)
     return {
@@ -132,12 +134,17 @@ def _comparison(work: Workload, run: Run, sample: Sample) -> Row:
     }
 
 
-def _warnings(rows: list[Row], baseline: str, other_load: float) -> list[str]:
+def _warnings(work: Workload, rows: list[Row], baseline: str, other_load: float) -> list[str]:
     warnings = []
     if any(row.get("within_noise") for row in rows):
         warnings.append(
             f"A row with ? cannot be told from {baseline}: its range includes 1, or it had fewer "
-            f"than {FEWEST_TURNS} turns. Raise --rounds or --repeats."
+            f"than {FEWEST_TURNS} turns. Raise --rounds."
+        )
+    if any(row.get("speedup_range") and work.reuses_prompts(case_of(row)) for row in rows):
+        warnings.append(
+            "The rounds used some prompts more than once, so on other prompts the gain may lie "
+            "outside its range. Give more --prompts."
         )
     if other_load > BUSY_HOST:
         warnings.append(

@@ -104,6 +104,12 @@ class Workload:
         firsts = range(0, len(turns), self.rounds)
         return [sum(turns[first : first + self.rounds], Sample()) for first in firsts]
 
+    def by_round(self, turns: list[Sample]) -> list[Sample]:
+        return [sum(turns[first :: self.rounds], Sample()) for first in range(self.rounds)]
+
+    def reuses_prompts(self, case: Case) -> bool:
+        return self.rounds * self.turn_size(case) > len(self.prompts[case.context])
+
 
 class Contender:
     """Something to time: our engine run one way, or a peer."""
