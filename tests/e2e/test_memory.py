@@ -1,5 +1,7 @@
 """Graphs and the largest step are budgeted before the cache, and a shortage names its flag."""
 
+from importlib import import_module
+
 import pytest
 from vllm import EngineArgs
 from vllm.usage.usage_lib import UsageContext
@@ -17,6 +19,7 @@ from tests.e2e.engine import (
     stats_of,
 )
 from vllm_npu_spec.attention import mla
+from vllm_npu_spec.cli.check.catalogue import NotApplicable
 from vllm_npu_spec.devices import get_device
 
 
@@ -45,6 +48,8 @@ def test_a_card_with_less_free_than_the_share_says_so(zoo, monkeypatch):
     message = "free at start-up, less than the share of 0.92.*--gpu-memory-utilization 0.55"
     with pytest.raises(ValueError, match=message), engine(zoo.target(), kv_cache_memory_bytes=None):
         pass
+    with pytest.raises(NotApplicable, match="other processes"):  # `check` does not fail for that.
+        import_module("vllm_npu_spec.cli.check.probes.engine").defaults()
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="its cache has a fixed size")

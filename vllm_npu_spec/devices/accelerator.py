@@ -15,6 +15,10 @@ from vllm_npu_spec.log import logger
 GIB = 1 << 30
 
 
+class CardInUse(ValueError):
+    """Other processes hold memory that the engine was told to use."""
+
+
 class Accelerator(Device):
     max_graph_requests = 128
     max_graph_tokens = 512
@@ -49,7 +53,7 @@ class Accelerator(Device):
         assert self._free_at_start is not None
         free, total = self._free_at_start, self.api.mem_get_info()[1]
         if (allowed := int(total * share)) > free:
-            raise ValueError(
+            raise CardInUse(
                 f"Only {free / GIB:.2f} of the card's {total / GIB:.2f} GiB were free at start-up, "
                 f"less than the share of {share:g} ({allowed / GIB:.2f} GiB). Stop the other "
                 f"processes on it, or set --gpu-memory-utilization {100 * free // total / 100}."

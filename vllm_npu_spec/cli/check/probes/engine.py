@@ -14,8 +14,10 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 from vllm import LLM, SamplingParams
 
+from vllm_npu_spec.cli.check.catalogue import NotApplicable
 from vllm_npu_spec.cli.check.probes.compare import DEVICE, DTYPE, EXACT
 from vllm_npu_spec.cli.shutdown import shut_down
+from vllm_npu_spec.devices.accelerator import CardInUse
 
 K, VOCAB, NEW_TOKENS = 3, 259, 40
 PROMPT_LENS = (3, 40, 110)  # three in a graph for four; the last grows into a new block
@@ -139,5 +141,8 @@ def graph() -> str:
 
 def defaults() -> str:
     """As a first launch line does, this profiles memory and captures every default graph."""
-    run = _run("defaults")
+    try:
+        run = _run("defaults")
+    except CardInUse as error:
+        raise NotApplicable("other processes hold too much of this card") from error
     return f"{_judge_graphs(run)}, {run.stats['graphs']} graphs"
