@@ -11,8 +11,8 @@ import psutil
 from vllm import envs
 from vllm.distributed.kv_transfer import kv_transfer_state
 
-from tests.e2e.drafts import submit
-from tests.e2e.engine import engine, greedy
+from tests.e2e.drafts import read_rows, submit
+from tests.e2e.engine import assert_greedy, engine, greedy, stats_of
 from tests.e2e.server import free_port
 from vllm_npu_spec.devices import get_device
 
@@ -161,3 +161,18 @@ def disaggregate(prefiller, decoder, prompts, params):
     step_until(lambda: all(name in decoder.results for name in names), prefiller, decoder)
     assert_blocks_return(prefiller, decoder)
     return [list(decoder.results[name].outputs[0].token_ids) for name in names]
+
+
+def drafts_after_transfer(prefiller, decoder, target, prompt):
+    """The decoder's text and drafts after each step of one request."""
+    name, states = decoder.submit(prompt, prefiller.prefill(prompt), greedy(8)), []
+
+    def is_done():
+        states.extend(decoder.llm.collective_rpc(read_rows)[0].values())
+        return name in decoder.results
+
+    step_until(is_done, decoder, prefiller)
+    assert_only_replays(stats_of(decoder.llm))
+    assert_greedy(target, [prompt], [list(decoder.results[name].outputs[0].token_ids)])
+    assert states
+    return states

@@ -10,13 +10,12 @@ from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.e2e.disaggregated import assert_only_replays, side, step_until
+from tests.e2e.disaggregated import drafts_after_transfer, side
 from tests.e2e.drafts import (
     assert_best_drafts,
     assert_drafts_are_drawn,
     assert_drafts_match,
     forced_acceptance,
-    read_rows,
     watch_drafts,
 )
 from tests.e2e.engine import (
@@ -195,6 +194,32 @@ def test_hybrid_sparse_and_wrapped_targets(zoo, family):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("family", "k"), [("qwen3_5", 9), ("deepseek", 3)])
+def test_a_markov_head_on_hybrid_and_mla_targets(zoo, family, k):
+    """Ascend's recurrent operator takes 8 tokens a request, so K=9 needs the plain delta rule."""
+    target = hybrid_with_mtp(zoo, family)[0] if family == "qwen3_5" else target_of(zoo, family)
+    head = heads.deepspec(zoo, target, changes={"block_size": k})
+    with engine(target, drafted_by(head, k, "dspark", **forced_acceptance(k)), [2]) as llm:
+        histories = watch_drafts(llm, prompts_of(3, 20), greedy(12 * k))
+        assert stats_of(llm)["replays"] == stats_of(llm)["decode_steps"]
+        assert {step.accepted for step in llm.steps} >= {0, 1, k}
+    assert_best_drafts(histories, partial(head.module.drafts, target.module), k)
+
+
+@pytest.mark.slow
+def test_a_replicated_markov_head_that_shares_the_targets_output_layer(zoo, monkeypatch):
+    monkeypatch.setitem(heads.SHAPE, "num_attention_heads", 1)  # which two ranks cannot divide
+    monkeypatch.setitem(heads.SHAPE, "num_key_value_heads", 1)
+    target = target_of(zoo)
+    head = heads.deepspec(zoo, target, draft_vocab=None)
+    spec = drafted_by(head, 3, "dspark", draft_tensor_parallel_size=1)
+    with engine(target, spec, [2], tensor_parallel_size=2) as llm:
+        histories = watch_drafts(llm, prompts_of(3, 20), greedy(8))
+        assert llm.llm_engine.vllm_config.speculative_config.draft_tensor_parallel_size == 1
+    assert_best_drafts(histories, partial(head.module.drafts, target.module), 3)
+
+
+@pytest.mark.slow
 def test_a_decoder_drafts_from_the_context_that_its_prefiller_stored(zoo):
     target, (prompt,) = target_of(zoo), prompts_of(BLOCK + 9)
     spec, reference = with_head(zoo, target, "deepspec", 3)
@@ -202,15 +227,7 @@ def test_a_decoder_drafts_from_the_context_that_its_prefiller_stored(zoo):
         side(target, spec | {"num_speculative_tokens": 1}, "kv_producer") as prefiller,
         side(target, spec, "kv_consumer") as decoder,
     ):
-        name, states = decoder.submit(prompt, prefiller.prefill(prompt), greedy(8)), []
-
-        def is_done():
-            states.extend(decoder.llm.collective_rpc(read_rows)[0].values())
-            return name in decoder.results
-
-        step_until(is_done, decoder, prefiller)
-        assert_only_replays(stats_of(decoder.llm))
-    assert_greedy(target, [prompt], [list(decoder.results[name].outputs[0].token_ids)])
+        states = drafts_after_transfer(prefiller, decoder, target, prompt)
     assert_best_drafts([states], reference, 3)
 
 

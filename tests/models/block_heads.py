@@ -189,9 +189,9 @@ def z_lab(zoo, target, lesson=None, changes=None, **options):
     return save(zoo, head, config | (changes or {}), tensors_of(head))
 
 
-def deepspec(zoo, target, lesson=None, changes=None, markov_rank=16):
+def deepspec(zoo, target, lesson=None, changes=None, markov_rank=16, draft_vocab=VOCAB):
     """DSpark, with its own embedding and output layer. At rank 0 it is DeepSpec's DFlash."""
-    own = dict(own_embedding=True, draft_vocab=VOCAB)
+    own = dict(own_embedding=True, draft_vocab=draft_vocab)
     head = make(target, 8, from_anchor=True, markov_rank=markov_rank, **own)
     if lesson:
         train(head, target.module, *lesson)

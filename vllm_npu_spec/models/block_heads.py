@@ -112,7 +112,11 @@ class DSparkHead(DFlashHead):
     def markov_bias(self, previous: Tensor) -> Tensor:
         """[B, this rank's part of the draft vocabulary], from tokens [B] of the target's."""
         embedded = self.model.markov_embedding(previous)
-        return self.logits_processor(self.model.markov_head, embedded, skip_gather=True)
+        bias = self.logits_processor(self.model.markov_head, embedded, skip_gather=True)
+        if self.model.markov_head.tp_size == self.lm_head.tp_size:
+            return bias
+        shard = self.lm_head.shard_indices  # A replicated head shares the target's sharded layer.
+        return bias[:, shard.padded_org_vocab_start_index : shard.padded_org_vocab_end_index]
 
 
 FAMILY = Family(
