@@ -44,7 +44,6 @@ def good_drafter_logits(zoo, family):
     return partial(logits_of, zoo.noisy(family).module)
 
 
-@contextmanager
 def engine(checkpoint, spec=None, batch_sizes=(2, 4), **options):
     width = 1 + (spec or {}).get("num_speculative_tokens", 0)
     defaults = dict(
@@ -54,14 +53,19 @@ def engine(checkpoint, spec=None, batch_sizes=(2, 4), **options):
         max_num_batched_tokens=320,
         kv_cache_memory_bytes=64 << 20,
         compilation_config={"cudagraph_capture_sizes": [width * size for size in batch_sizes]},
-        disable_log_stats=False,
-        use_tqdm_on_load=False,
     )
+    return default_engine(checkpoint, spec, **(defaults | options))
+
+
+@contextmanager
+def default_engine(checkpoint, spec=None, **options):
+    """With vLLM's and the device's own dtype, limits, memory and graphs."""
+    options = dict(disable_log_stats=False, use_tqdm_on_load=False) | options
     path = getattr(checkpoint, "path", checkpoint)
     # A full collection takes longer than a tiny engine's start, and only a profile needs one.
-    profiles = not (defaults | options)["kv_cache_memory_bytes"]
+    profiles = not options.get("kv_cache_memory_bytes")
     gc.unfreeze() if profiles else gc.freeze()
-    llm = LLM(path, speculative_config=spec and dict(spec), **(defaults | options))
+    llm = LLM(path, speculative_config=spec and dict(spec), **options)
     llm.checkpoint = checkpoint
     if spec and hasattr(llm.llm_engine.engine_core, "engine_core"):  # which runs in this process
         llm.steps = record_steps(llm)

@@ -73,7 +73,7 @@ def merits(logits, seed, positions):
     return blocks.logsumexp(-1) + gumbel[:, 128:], blocks + gumbel[:, None, :128]
 
 
-def assert_drawn(tokens, seed, first_position, most, least):
+def assert_drawn(tokens, seed, first_position, most, least, exact=EXACT):
     """Each token is in the block that the noise picks, and is the one that it picks there.
 
     `most` and `least` are the logits with the most and the fewest tokens that cut-offs may leave.
@@ -83,17 +83,17 @@ def assert_drawn(tokens, seed, first_position, most, least):
         merits(logits, seed, places + first_position) for logits in (most, least)
     )
     block, offset = tokens // 128, tokens % 128
-    assert_no_gaps((outer_rivals.amax(-1) - outer[places, block]).clamp(min=0), EXACT)
+    assert_no_gaps((outer_rivals.amax(-1) - outer[places, block]).clamp(min=0), exact)
     gaps = inner_rivals[places, block].amax(-1) - inner[places, block, offset]
-    assert_no_gaps(gaps.clamp(min=0), EXACT)  # A token that cannot have stayed gives NaN or inf.
+    assert_no_gaps(gaps.clamp(min=0), exact)  # A token that cannot have stayed gives NaN or inf.
 
 
-def assert_sampled(checkpoint, prompt, output, params, seed=None, forced=None):
+def assert_sampled(checkpoint, prompt, output, params, seed=None, forced=None, exact=EXACT):
     """Greedy or seeded, each token is the one that the target alone would give."""
     logits = partial(processed_logits, checkpoint, prompt, output, params, forced=forced)
     most = least = logits()
     if not params.temperature:
-        return assert_best(most, output)
-    if not EXACT:
+        return assert_best(most, output, exact)
+    if not exact:
         most, least = logits(leeway=1), logits(leeway=-1)
-    assert_drawn(output, params.seed if seed is None else seed, len(prompt), most, least)
+    assert_drawn(output, params.seed if seed is None else seed, len(prompt), most, least, exact)

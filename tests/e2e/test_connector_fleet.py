@@ -50,24 +50,25 @@ LENGTHS = 5, BLOCK + 3, 2 * BLOCK + 9
 PRIVATE_NETWORK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def assert_served(zoo, target, prefiller, decoder, seed):
+def assert_served(zoo, target, prefiller, decoder, seed, family="deepseek"):
     prompts, before = prompts_of(*LENGTHS, seed=seed), stats_of(decoder.llm)
     outputs = disaggregate(prefiller, decoder, prompts, [greedy(16)] * len(prompts))
     assert_greedy(target, prompts, outputs)
     assert_only_replays(stats_of(decoder.llm), before)
     assert sum(step.accepted for step in decoder.llm.steps) > 10
-    assert_acceptance_is_due(decoder.llm.steps, good_drafter_logits(zoo, "deepseek"))
+    assert_acceptance_is_due(decoder.llm.steps, good_drafter_logits(zoo, family))
 
 
 @on_cpu_or_mooncake
-def test_mla_crosses_between_unequal_tensor_parallel_sizes(zoo):
-    target, spec = with_good_drafter(zoo, "deepseek", 3)
+@pytest.mark.parametrize("family", ["deepseek", "glm5"])
+def test_mla_crosses_between_unequal_tensor_parallel_sizes(zoo, family):
+    target, spec = with_good_drafter(zoo, family, 3)
     with (
         side(target, spec, "kv_both", tensor_parallel_size=2) as wide,
         side(target, spec, "kv_both") as narrow,
     ):
-        assert_served(zoo, target, wide, narrow, seed=0)
-        assert_served(zoo, target, narrow, wide, seed=1)
+        assert_served(zoo, target, wide, narrow, seed=0, family=family)
+        assert_served(zoo, target, narrow, wide, seed=1, family=family)
 
 
 @on_cpu

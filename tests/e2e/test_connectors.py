@@ -5,7 +5,9 @@ These run on NIXL. `test_connector_fleet.py` runs them again on Mooncake.
 
 import shutil
 import socket
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from vllm import SamplingParams
@@ -17,9 +19,11 @@ from tests.e2e.disaggregated import (
     assert_blocks_return,
     assert_only_replays,
     disaggregate,
+    drafts_after_transfer,
     side,
     step_until,
 )
+from tests.e2e.drafts import assert_best_drafts
 from tests.e2e.engine import (
     BLOCK,
     DEVICE,
@@ -35,6 +39,7 @@ from tests.e2e.engine import (
     with_good_drafter,
 )
 from tests.e2e.steps import assert_acceptance_is_due
+from tests.models import heads
 from tests.models.targets import make_target
 from tests.models.zoo import Checkpoint
 from vllm_npu_spec.connectors.configure import configure_connector
@@ -76,6 +81,20 @@ def test_two_servers_equal_one(zoo, family):
         assert_acceptance_is_due(steps, good_drafter_logits(zoo, family))
 
 
+@slow
+@pytest.mark.parametrize("family", ["qwen3", "kimi_k25"])
+def test_an_eagle3_head_drafts_from_the_keys_that_its_prefiller_stored(zoo, family):
+    """Kimi's pages are latents, and its head's are keys and values."""
+    target, (prompt,) = zoo.target(family, num_hidden_layers=4), prompts_of(BLOCK + 9)
+    head = heads.specforge(zoo, target)
+    with (
+        side(target, drafted_by(head, 1, "eagle3"), "kv_producer") as prefiller,
+        side(target, drafted_by(head, 3, "eagle3"), "kv_consumer") as decoder,
+    ):
+        states = drafts_after_transfer(prefiller, decoder, target, prompt)
+    assert_best_drafts([states], partial(head.module.drafts, target.module), 3)
+
+
 @pytest.mark.parametrize("pair", [pytest.param("llama", marks=slow_off_cpu)], indirect=True)
 class TestOnePair:
     @pytest.fixture(scope="class")
@@ -88,12 +107,17 @@ class TestOnePair:
         ):
             yield target, prefiller, decoder
 
-    def test_the_decoder_loads_only_what_its_prefix_cache_lacks(self, pair):
+    def test_the_decoder_loads_only_what_its_prefix_cache_lacks(self, pair, monkeypatch):
         target, prefiller, decoder = pair
         (text,) = prompts_of(2 * BLOCK + 9, seed=2)
-        before = stats_of(decoder.llm)
+        before, connector, loaded = stats_of(decoder.llm), decoder.scheduler.connector, []
+        told = Mock(wraps=connector.update_state_after_alloc)
+        monkeypatch.setattr(connector, "update_state_after_alloc", told)
         for prompt in (text[: BLOCK + 5], text, text):
+            told.reset_mock()
             assert_greedy(target, [prompt], disaggregate(prefiller, decoder, [prompt], [greedy(6)]))
+            loaded.append(sum(call.args[2] for call in told.call_args_list))
+        assert loaded == [BLOCK + 5, BLOCK + 9, 9]
         assert_only_replays(stats_of(decoder.llm), before)
 
     def test_the_decoder_preempts(self, pair):

@@ -35,6 +35,7 @@ slow = pytest.mark.slow
 K = 3
 PROMPTS = prompts_of(2, 11, 140)  # The last takes several chunks, and more than a block.
 OPTIONS = dict(batch_sizes=[4], max_num_batched_tokens=64)
+EP = dict(tensor_parallel_size=2, enable_expert_parallel=True)
 # As Kimi-K2.5's published launch lines have them.
 MEDIA_FLAGS = dict(mm_encoder_tp_mode="data", mm_processor_cache_gb=0, trust_remote_code=True)
 
@@ -102,11 +103,16 @@ def test_with_a_draft_model(zoo, family, eager):
             "minimax_m2", heads.specforge, dict(enforce_eager=True), id="minimax-eager", marks=slow
         ),
         pytest.param("kimi_k25", heads.specforge, MEDIA_FLAGS, id="kimi"),
+        pytest.param("kimi_k2", heads.specforge, {}, id="kimi-k2", marks=slow),
+        pytest.param(
+            "kimi_k2", heads.specforge, dict(enforce_eager=True), id="kimi-k2-eager", marks=slow
+        ),
+        pytest.param("kimi_k25", heads.specforge, EP, id="kimi-ep", marks=slow),
         pytest.param("kimi_k25", heads.latent_eagle3, {}, id="kimi-mla", marks=slow),
         pytest.param(
             "minimax_m2",
             partial(heads.specforge, architectures=["Eagle3MiniMaxM2ForCausalLM"]),
-            dict(tensor_parallel_size=2, enable_expert_parallel=True),
+            EP,
             id="minimax-ep",
             marks=slow,
         ),

@@ -5,6 +5,7 @@ import os
 import secrets
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import median
 
 import httpx
@@ -19,16 +20,19 @@ from tests.e2e.engine import (
     assert_best,
     assert_greedy,
     counters,
+    drafted_by,
     engine,
     generate,
     good_drafter_logits,
     greedy,
+    logits_along,
     logits_of,
     prompts_of,
     with_good_drafter,
 )
 from tests.e2e.server import free_port, launch, serve
 from tests.e2e.steps import assert_acceptance_is_due, steps_of_reply
+from tests.models import block_heads
 from tests.models.quantized import Source, mixed, modelslim
 from tests.processes import process_group
 
@@ -80,6 +84,7 @@ def graph_stats(server):
         pytest.param("deepseek", 0, 2, EP, id="one-token-steps", marks=slow),
         pytest.param("glm4_moe", 3, 2, EP, id="glm", marks=slow),
         pytest.param("qwen3_moe", 3, 2, EP, id="qwen3", marks=slow),
+        pytest.param("glm5", 3, 1, EP, id="sparse", marks=slow),
         pytest.param("qwen3_5_moe", 3, 2, EP, id="hybrid", marks=slow),
         pytest.param("deepseek", 3, 2, [], id="split-experts", marks=slow),
     ],
@@ -131,6 +136,26 @@ def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
     if DEVICE == "npu-sim":
         counts = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
         assert sorted(each["card"] for each in counts if each["replays"]) == list(range(2 * tp))
+
+
+@slow
+def test_a_block_head_under_data_parallelism(zoo, tmp_path):
+    target, (learnt, other) = zoo.target("qwen3_moe", num_hidden_layers=3), prompts_of(9, 70)
+    head = block_heads.z_lab(zoo, target, lesson=(learnt, 24, 3))
+    flags = [*flags_for(target, drafted_by(head, 3, "dflash")), *DP, *EP]
+    flags += ["--per-request-spec-decode-metrics", "detailed"]
+    prompts, ranks = [learnt, other, learnt], [0, 0, 1]
+    with serve(tmp_path, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+        replies = [complete(server, learnt, 24, 0)]  # beside an idle rank
+        stats = graph_stats(server)[0]
+        assert stats["replays"] == stats["decode_steps"] > 0
+        with ThreadPoolExecutor(2) as pool:
+            replies += pool.map(partial(complete, server), prompts[1:], [24, 24], ranks[1:])
+    assert_greedy(target, prompts, [reply.choices[0].token_ids for reply in replies])
+    steps = [step for each in map(steps_of_reply, prompts, replies) for step in each]
+    assert {step.accepted for step in steps} == {0, 1, 2, 3}
+    drafter = partial(logits_along, partial(head.module.drafts, target.module))
+    assert_acceptance_is_due(steps, drafter)
 
 
 @slow

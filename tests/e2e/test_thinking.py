@@ -11,7 +11,7 @@ from vllm.config import ReasoningConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.e2e.engine import drafted_by, engine, generate, greedy, prompts_of, stats_of
+from tests.e2e.engine import BLOCK, drafted_by, engine, generate, greedy, prompts_of, stats_of
 from tests.e2e.oracle import TOKENIZER, assert_sampled
 from tests.models.targets import EOS, EXTRA_TOKEN, make_target
 
@@ -46,7 +46,8 @@ def forced_token(start, end, ending, budget, text):
     return ending[max(n for n in range(len(ending)) if text[len(text) - n :] == ending[:n])]
 
 
-def test_markers_of_several_tokens_that_the_model_also_writes(zoo):
+@pytest.mark.parametrize("preempts", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_markers_of_several_tokens_that_the_model_also_writes(zoo, preempts):
     """Among three letters, thoughts open and close all the time, also inside accepted drafts."""
     module, letters = make_target("llama"), TOKENIZER.encode("abc")
     weight = module.lm_head.weight.data  # A drafter knows no ban, so the weights favour them too.
@@ -60,7 +61,7 @@ def test_markers_of_several_tokens_that_the_model_also_writes(zoo):
         SamplingParams(
             temperature=2,
             seed=seed,
-            max_tokens=60,
+            max_tokens=BLOCK + 10 if preempts else 60,
             thinking_token_budget=budget,
             allowed_token_ids=letters,
         )
@@ -71,9 +72,13 @@ def test_markers_of_several_tokens_that_the_model_also_writes(zoo):
         batch_sizes=[8],
         max_num_batched_tokens=48,
     )
+    if preempts:  # All eight start in one block each, and then need a second.
+        options |= dict(num_gpu_blocks_override=11)
     with engine(target, drafted_by(target, K), **options) as llm:
         outputs = generate(llm, prompts, params)
         stats, steps = stats_of(llm), llm.steps
+        (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+    assert bool(preemptions) == preempts
     assert stats["replays"] == stats["decode_steps"] > 0
     offsets = Counter()
     for prompt, output, each in zip(prompts, outputs, params, strict=True):

@@ -1,6 +1,7 @@
 """The package's own rules: imports point one way, and hardware stays behind its seam."""
 
 import ast
+import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "vllm_npu_spec"
@@ -35,3 +36,17 @@ def test_imports_point_down():
 def test_only_the_ascend_device_imports_torch_npu():
     users = {path.parent for path, name in IMPORTS if name.startswith("torch_npu")}
     assert users == {Path("devices/ascend")}
+
+
+def mentions(folder, pattern):
+    files = (PACKAGE / folder).rglob("*.py")
+    return [path.name for path in files if re.search(pattern, path.read_text(), re.IGNORECASE)]
+
+
+def test_the_runner_names_no_family_and_no_drafter():
+    names = "llama|qwen|deepseek|glm|kimi|minimax|gemma|eagle|mtp|dflash|dspark|n-?gram"
+    assert mentions("models", names) and mentions("runner", names) == []
+
+
+def test_no_product_code_knows_the_simulator():
+    assert mentions(".", "npu.sim") == []
