@@ -14,7 +14,7 @@ from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 
-CANDIDATES = 32  # the tokens that a sampled draft is drawn from
+CANDIDATES = 128  # the tokens that a sampled draft is drawn from
 
 
 class Verified(NamedTuple):
