@@ -23,6 +23,10 @@ SHAPE = dict(num_attention_heads=2, num_key_value_heads=1, max_position_embeddin
 class Head(nn.Module):
     """`features` gives the first pass's input; `forward` gives (logits, the next pass's input)."""
 
+    def embed(self, target, tokens):
+        """A head shares the bare table, without the scale that Gemma3's layer applies."""
+        return (self.embed_tokens or target.get_input_embeddings()).weight[tokens]
+
     @torch.no_grad()
     def drafts(self, target, text, k, choose=torch.argmax):
         """`choose` turns each pass's logits [vocab] into its draft."""
@@ -55,7 +59,7 @@ class Eagle(Head):
         return states[-1]
 
     def forward(self, target, tokens, features):
-        embeds = (self.embed_tokens or target.get_input_embeddings())(tokens)
+        embeds = self.embed(target, tokens)
         hidden = self.body(inputs_embeds=self.fc(torch.cat([embeds, features], -1)))[0]
         return target.lm_head(hidden), hidden
 
@@ -85,7 +89,7 @@ class Eagle3(Head):
 
     def forward(self, target, tokens, features):
         layer = self.body.layers[0]
-        embeds = layer.input_layernorm((self.embed_tokens or target.get_input_embeddings())(tokens))
+        embeds = layer.input_layernorm(self.embed(target, tokens))
         normed, length = layer.hidden_norm(features), tokens.shape[1]
         rope = self.body.rotary_emb(features, torch.arange(length)[None])
         mask = torch.full((1, 1, length, length), -torch.inf).triu(1)

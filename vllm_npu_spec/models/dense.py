@@ -13,8 +13,10 @@ from vllm.model_executor.models import (
     qwen3,
     qwen3_moe,
 )
+from vllm.model_executor.models.interfaces import SupportsEagle3
 
 from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.inner_states import InnerStates
 from vllm_npu_spec.models.mtp import SharedHeadMtp
 from vllm_npu_spec.models.text_only import TextOnly
 
@@ -27,8 +29,23 @@ class Qwen2ForCausalLM(llama.LlamaForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
 
 
-class Gemma3ForConditionalGeneration(TextOnly):
-    decoder = gemma3.Gemma3ForCausalLM
+class Glm4ForCausalLM(glm4.Glm4ForCausalLM, SupportsEagle3):
+    """Its decoder is Llama's, which can return inner states."""
+
+
+class MixtralForCausalLM(InnerStates, mixtral.MixtralForCausalLM):
+    pass
+
+
+class Gemma3ForCausalLM(InnerStates, gemma3.Gemma3ForCausalLM):
+    pass
+
+
+class Gemma3ForConditionalGeneration(TextOnly, SupportsEagle3):
+    decoder = Gemma3ForCausalLM
+
+    def set_aux_hidden_state_layers(self, layers: tuple[int, ...]) -> None:
+        self.language_model.set_aux_hidden_state_layers(layers)
 
 
 class Glm4MoeMtp(SharedHeadMtp, glm4_moe_mtp.Glm4MoeMTP):
@@ -43,11 +60,11 @@ FAMILY = Family(
         "Qwen3ForCausalLM": qwen3.Qwen3ForCausalLM,
         "Qwen3MoeForCausalLM": qwen3_moe.Qwen3MoeForCausalLM,
         "Glm4MoeForCausalLM": glm4_moe.Glm4MoeForCausalLM,
-        "Glm4ForCausalLM": glm4.Glm4ForCausalLM,
-        "Gemma3ForCausalLM": gemma3.Gemma3ForCausalLM,
+        "Glm4ForCausalLM": Glm4ForCausalLM,
+        "Gemma3ForCausalLM": Gemma3ForCausalLM,
         "Gemma3ForConditionalGeneration": Gemma3ForConditionalGeneration,
         "GraniteForCausalLM": granite.GraniteForCausalLM,
-        "MixtralForCausalLM": mixtral.MixtralForCausalLM,
+        "MixtralForCausalLM": MixtralForCausalLM,
     },
     heads={"mtp": {"Glm4MoeMTPModel": Glm4MoeMtp}},
 )
