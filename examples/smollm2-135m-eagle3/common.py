@@ -9,7 +9,7 @@ from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 FOLDER = Path(__file__).parent
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5", "gemma3", "glm4", "granite")
 NUM_DRAFTS = 3
 DRAFT_VOCAB = 8192
 
@@ -17,7 +17,7 @@ DRAFT_VOCAB = 8192
 def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
-        "--target", default=DEFAULT_TARGET, help="a Llama, Mistral, Qwen2 or Qwen3 chat model"
+        "--target", default=DEFAULT_TARGET, help=f"a chat model: {', '.join(FAMILIES)}"
     )
     parser.add_argument("--work-dir", type=Path, help="default: .cache/<target's name>-eagle3")
     return parser
@@ -32,22 +32,30 @@ class Recipe:
         self.work_dir: Path = args.work_dir or Path(f".cache/{name}-eagle3")
         self.head_dir = FOLDER if self.target == DEFAULT_TARGET else self.work_dir / "head"
 
-        self._config = config = AutoConfig.from_pretrained(self.target)
-        if config.model_type not in FAMILIES or hasattr(config, "quantization_config"):
+        whole = AutoConfig.from_pretrained(self.target)
+        self._architectures = whole.architectures
+        self._config = config = whole.get_text_config()
+        family = whole.model_type.removesuffix("_text")
+        if family not in FAMILIES or hasattr(whole, "quantization_config"):
             raise SystemExit(
                 f"{self.target} is quantized, or not one of {', '.join(FAMILIES)}. "
                 "Give --target a float model of these families, or train with speculators."
             )
         self.hidden: int = config.hidden_size
         self.inner: int = config.intermediate_size
-        self.heads: int = config.num_attention_heads
+        heads = config.num_attention_heads
         self.kv_heads: int = config.num_key_value_heads
-        self.head_dim: int = getattr(config, "head_dim", None) or self.hidden // self.heads
+        self.head_dim: int = getattr(config, "head_dim", None) or self.hidden // heads
+        # A Llama config needs a count that divides the width, which Qwen3.5-27B's does not.
+        self.heads = next(n for n in range(heads, 0, -self.kv_heads) if self.hidden % n == 0)
         self.vocab: int = config.vocab_size
         self.draft_vocab = min(DRAFT_VOCAB, self.vocab)
         depth = config.num_hidden_layers
         self.aux_layers = sorted({depth * 8 // 15, depth * 4 // 5, depth - 1})
-        self._eps, self._theta = config.rms_norm_eps, float(config.rope_parameters["rope_theta"])
+        self.logit_scale: float = 1 / getattr(config, "logits_scaling", 1)  # Granite's
+        # Gemma3 has one rope for each type of layer.
+        rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+        self._eps, self._theta = config.rms_norm_eps, float(rope["rope_theta"])
 
     def rms_norm(self, x: Tensor) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self._eps)
@@ -56,7 +64,8 @@ class Recipe:
         """The head's, on `x` [..., head_dim]; `positions` broadcasts against its other axes."""
         exponents = torch.arange(0, self.head_dim, 2) / self.head_dim
         angles = positions[..., None] * self._theta**-exponents
-        return rotate(x, angles.cos(), angles.sin())
+        (low, high), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
     def head_config(self) -> dict:
         """In the speculators format."""
@@ -66,7 +75,7 @@ class Recipe:
             "verifier_accept_k": 1,
             "accept_tolerance": 0.0,
         }
-        verifier = {"name_or_path": self.target, "architectures": self._config.architectures}
+        verifier = {"name_or_path": self.target, "architectures": self._architectures}
         return {
             "architectures": ["Eagle3DraftModel"],
             "speculators_model_type": "eagle3",
@@ -100,11 +109,6 @@ class Recipe:
                 "dtype": "bfloat16",
             },
         }
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    low, high = x.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
 def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:

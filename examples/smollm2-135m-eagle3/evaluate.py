@@ -34,7 +34,7 @@ def run_target(recipe: Recipe, prompts: list[str], max_tokens: int) -> dict:
         if found := ends.intersection(answer):
             answer = answer[: min(map(answer.index, found)) + 1]
         tokens = torch.cat([prompt, torch.tensor(answer)])
-        states = model.model(tokens[None], output_hidden_states=True).hidden_states
+        states = model(tokens[None], output_hidden_states=True, logits_to_keep=1).hidden_states
         aux = torch.cat([states[layer][0] for layer in recipe.aux_layers], -1)
         chats.append((tokens, aux, len(prompt)))
     return {"embedding": model.get_input_embeddings().weight.data, "chats": chats}

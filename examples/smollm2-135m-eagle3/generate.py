@@ -5,94 +5,15 @@ import time
 from itertools import takewhile
 
 import torch
-import torch.nn.functional as F
-from common import Recipe, end_tokens, make_parser, rotate, save_atomically
+from common import Recipe, make_parser, save_atomically
 from prompts import draw_prompt
-from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from target import Target
+from torch import Tensor
 
 # (share of --chats, tokens a chat), cycled over the shards, so that all need about as much cache.
 SHARD_SHAPES = [(1.0, 192), (1.0, 192), (0.5, 400), (1.0, 192)]
 MAX_QUESTION_TOKENS = 48
 TOP_K = 40
-
-
-class PackedLinear:
-    """A float32 matmul on oneDNN's packed layout, the fastest at a few hundred rows."""
-
-    def __init__(self, *parts: nn.Module, norm: nn.Module | None = None) -> None:
-        """`parts` are linear layers, stacked. They take over the weight of the `norm` before."""
-        weight = torch.cat([part.weight for part in parts]).float()
-        weight = weight if norm is None else weight * norm.weight
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, 192)
-        self.bias = None if parts[0].bias is None else torch.cat([p.bias for p in parts]).float()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-
-
-class Target:
-    """The target as a lockstep decoder: every row of a batch is at the same position."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.tokenizer = recipe, AutoTokenizer.from_pretrained(recipe.target)
-        if not self.tokenizer.chat_template:
-            raise SystemExit(f"{recipe.target} has no chat template. Give --target a chat model.")
-        message = [{"role": "user", "content": "\0"}]
-        chat = self.tokenizer.apply_chat_template(
-            message, add_generation_prompt=True, tokenize=False
-        )
-        self.before_question, self.before_answer = chat.split("\0")
-
-        model = AutoModelForCausalLM.from_pretrained(recipe.target)
-        self.end_tokens = end_tokens(model, self.tokenizer)
-        self.layers = [self._pack(layer) for layer in model.model.layers]
-        self.rotary = model.model.rotary_emb
-        self.embedding = model.model.embed_tokens.weight.float()
-        self.lm_head = PackedLinear(model.lm_head, norm=model.model.norm)
-
-    def _pack(self, layer: nn.Module) -> tuple:
-        attention, mlp = layer.self_attn, layer.mlp
-        qkv = attention.q_proj, attention.k_proj, attention.v_proj
-        head_norms = None  # Qwen3 normalises each query and key.
-        if hasattr(attention, "q_norm"):
-            queries = [attention.q_norm.weight] * self.recipe.heads
-            head_norms = torch.stack(queries + [attention.k_norm.weight] * self.recipe.kv_heads)
-        return (
-            PackedLinear(*qkv, norm=layer.input_layernorm),
-            head_norms,
-            PackedLinear(attention.o_proj),
-            PackedLinear(mlp.gate_proj, mlp.up_proj, norm=layer.post_attention_layernorm),
-            PackedLinear(mlp.down_proj),
-        )
-
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False)
-
-    def step(self, tokens: Tensor, position: int, cache: Tensor) -> Tensor:
-        """Return [rows, aux layers + 1, hidden]: the aux states, then the normalised last one.
-
-        No chat is as long as a sliding window, so there is none.
-        """
-        recipe, rows, states = self.recipe, len(tokens), []
-        rms_norm, kv_heads, head_dim = recipe.rms_norm, recipe.kv_heads, recipe.head_dim
-        x = self.embedding[tokens]
-        cos, sin = (t[0, 0, : head_dim // 2] for t in self.rotary(x, torch.tensor([[position]])))
-        for index, (qkv, head_norms, out, gate_up, down) in enumerate(self.layers):
-            if index in recipe.aux_layers:
-                states.append(x)
-            heads = qkv(rms_norm(x)).view(rows, -1, head_dim)
-            turning = heads[:, :-kv_heads]
-            if head_norms is not None:
-                turning = rms_norm(turning) * head_norms
-            rotated = rotate(turning, cos, sin)
-            keys, values = cache[:rows, index, :, :, : position + 1].unbind(1)
-            keys[:, :, -1], values[:, :, -1] = rotated[:, recipe.heads :], heads[:, -kv_heads:]
-            queries = rotated[:, : recipe.heads].reshape(rows, kv_heads, -1, head_dim)
-            x = x + out(F.scaled_dot_product_attention(queries, keys, values).reshape(rows, -1))
-            gate, up = gate_up(rms_norm(x)).chunk(2, -1)
-            x = x + down(F.silu(gate) * up)
-        return torch.stack([*states, rms_norm(x)], 1)
 
 
 class Chat:
@@ -150,33 +71,35 @@ def sample(logits: Tensor, temperatures: Tensor) -> Tensor:
 def generate_shard(target: Target, most_chats: int, seed: int) -> list[dict]:
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    (share, length), recipe = SHARD_SHAPES[seed % len(SHARD_SHAPES)], target.recipe
+    share, length = SHARD_SHAPES[seed % len(SHARD_SHAPES)]
     chats = [Chat(target, rng, length) for _ in range(max(1, int(share * most_chats)))]
-    cache = torch.empty(len(chats), len(target.layers), 2, recipe.kv_heads, length, recipe.head_dim)
+    cache = target.new_cache(len(chats), length)
 
     columns = zip(*(chat.tokens[:-1] for chat in chats), strict=False)
     shared = [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)]
-    for position, token in enumerate(shared):
-        states = target.step(torch.tensor([token]), position, cache)
+    if shared:
+        states, _ = target.step(torch.tensor([shared]), cache)
         for chat in chats:
-            chat.states[position] = states[0]
-    cache[1:, ..., : len(shared), :] = cache[:1, ..., : len(shared), :]
+            chat.states[: len(shared)] = states[0]
+        cache.reorder_cache(torch.zeros(len(chats), dtype=torch.long))
 
     live = list(chats)
     for position in range(len(shared), length):
-        states = target.step(torch.tensor([c.tokens[position] for c in live]), position, cache)
-        for chat, state in zip(live, states, strict=True):
+        states, logits = target.step(torch.tensor([[c.tokens[position]] for c in live]), cache)
+        for chat, state in zip(live, states[:, 0], strict=True):
             chat.states[position], chat.num_states = state, position + 1
         if rows := [i for i, chat in enumerate(live) if len(chat.tokens) == position + 1]:
-            temperatures = torch.tensor([live[i].temperature for i in rows])
-            tokens = sample(target.lm_head(states[rows, -1]), temperatures)
+            tokens = sample(logits[rows], torch.tensor([live[i].temperature for i in rows]))
             for row, token in zip(rows, tokens.tolist(), strict=True):
                 live[row].append(token)
+        kept = list(range(len(live)))
         for row in reversed(range(len(live))):
-            if live[row].done:
-                cache[row, ..., : position + 1, :] = cache[len(live) - 1, ..., : position + 1, :]
-                live[row] = live[-1]
-                live.pop()
+            if live[row].done:  # The last row takes its place, so that few rows of the cache move.
+                kept[row] = kept[-1]
+                kept.pop()
+        if len(kept) < len(live):
+            live = [live[row] for row in kept]
+            cache.reorder_cache(torch.tensor(kept, dtype=torch.long))
         # A much smaller batch is bound by memory bandwidth: cut its chats short.
         if len(live) < max(1, most_chats // 9):
             break

@@ -55,11 +55,15 @@ class Head(nn.Module):
             recipe.head_dim,
         )
         target = AutoModelForCausalLM.from_pretrained(recipe.target).requires_grad_(False)
-        self.embedding = recipe.rms_norm(target.model.embed_tokens.weight.float())
+        # The engine gives the head the bare table, without the scale that Gemma3 and Granite add.
+        self.embedding = recipe.rms_norm(target.get_input_embeddings().weight.float())
         # Ties go to the lower id, which in a BPE vocabulary is the commoner token.
         ranked = token_counts.argsort(descending=True, stable=True)
         vocab = ranked[: recipe.draft_vocab].sort().values
-        rows = target.lm_head.weight[vocab].float() * target.model.norm.weight
+        # The last norm multiplies by its weight in some families, and by 1 + weight in others.
+        gain = target.get_decoder().norm(torch.ones(width))
+        # A soft cap on the logits is left out: it keeps their order.
+        rows = target.lm_head.weight[vocab].float() * gain * recipe.logit_scale
         self.vocab = nn.Buffer(vocab)
         self.teacher = nn.Buffer(rows - rows.mean(0))
         self.white_aux = nn.Buffer(whitener(states[:, :-1].flatten(1), 0.2))
@@ -90,9 +94,10 @@ class Head(nn.Module):
         self.fc.copy_(0.5 * left @ right)
         left, _, right = torch.linalg.svd(goal.T @ tokens)
         hidden, width = self.recipe.hidden, len(self.v)
-        self.v.mul_(0.3)[:, :hidden] = right[:width]
+        spare = max(0, width - hidden)  # The values may be wider than the model.
+        self.v.mul_(0.3)[:hidden, :hidden] = right[:width]
         own_row = self.o.mul_(0.2).view(hidden, self.recipe.heads, -1)[:, :: self.group]
-        own_row.copy_(1.5 * left[:, :width].reshape_as(own_row))
+        own_row.copy_(1.5 * F.pad(left[:, :width], (0, spare)).reshape_as(own_row))
 
     def forward(self, batch: Batch, passes: int, noise: float) -> list[tuple[Tensor, ...]]:
         """Return, for each draft pass, its rows, normalised outputs and logits.
