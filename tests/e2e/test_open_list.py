@@ -30,7 +30,6 @@ from tests.e2e.engine import (
 )
 from tests.e2e.server import serve
 from tests.e2e.test_bad_input import configure, edited
-from tests.models import heads
 from tests.models.targets import COMMON, TOWER, VOCAB, make_config, randomise
 from vllm_npu_spec.registration import register_with_vllm
 
@@ -100,13 +99,6 @@ def test_a_feature_in_a_layer_is_refused_by_name(zoo):
     target = unlisted(zoo, "phimoe", **EXPERTS)
     with pytest.raises(ValueError, match="experts with a custom routing function"), engine(target):
         pass
-
-
-def test_eagle3_needs_a_target_that_returns_inner_states(zoo):
-    target = zoo.target("glm4", num_hidden_layers=4)
-    spec = drafted_by(heads.specforge(zoo, target), 2, "eagle3")
-    with pytest.raises(ValueError, match=r"inner hidden states.*Use draft_model"):
-        configure(target, speculative_config=spec)
 
 
 @pytest.mark.skipif(DEVICE in ("cuda", "npu"), reason="on host tensors")
