@@ -27,6 +27,7 @@ def setting(head: ModelConfig, name: str) -> Any:
 class DFlashHead(CompleteHead, DFlashQwen3ForCausalLM):
     model: VllmModule
     logits_processor: VllmModule
+    lm_head: VllmModule
     config: Any
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
