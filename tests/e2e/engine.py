@@ -6,6 +6,7 @@ import random
 import warnings
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import count
 from unittest import mock
 
 import torch
@@ -29,19 +30,20 @@ def drafted_by(checkpoint, k, method="draft_model", **more):
     return {"method": method, "model": checkpoint.path, "num_speculative_tokens": k, **more}
 
 
-def with_good_drafter(zoo, family, k):
+def with_good_drafter(zoo, family, k, **changes):
     """A target, and the config of a drafter that is often but not always right."""
     if family in WITH_MTP:
-        return zoo.with_mtp(family, True)[0], {"method": "mtp", "num_speculative_tokens": k}
-    return zoo.target(family), drafted_by(zoo.noisy(family), k)
+        target, _ = zoo.with_mtp(family, True, **changes)
+        return target, {"method": "mtp", "num_speculative_tokens": k}
+    return zoo.target(family, **changes), drafted_by(zoo.noisy(family, **changes), k)
 
 
-def good_drafter_logits(zoo, family):
+def good_drafter_logits(zoo, family, **changes):
     """The reference of that drafter: (text, drafts) -> its logits before each draft."""
     if family in WITH_MTP:
-        target, mtp = zoo.with_mtp(family, True)
+        target, mtp = zoo.with_mtp(family, True, **changes)
         return partial(logits_along, partial(mtp.drafts, target.module))
-    return partial(logits_of, zoo.noisy(family).module)
+    return partial(logits_of, zoo.noisy(family, **changes).module)
 
 
 def engine(checkpoint, spec=None, batch_sizes=(2, 4), **options):
@@ -116,6 +118,19 @@ def counters(llm):
 def logits_of(module, prompt, output):
     """The reference's logits before each output token."""
     return module(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
+
+
+def prompt_without_ties(checkpoint, length=15):
+    """One whose first greedy tokens are the same in any precision, so a head can learn them."""
+    for seed in count():
+        (prompt,), output = prompts_of(9, seed=seed), []
+        while len(output) < length:
+            values, ids = logits_of(checkpoint.module, prompt, [*output, 0])[-1].topk(2)
+            if values[0] - values[1] < HALF_MARGIN:
+                break
+            output.append(int(ids[0]))
+        else:
+            return prompt
 
 
 def logits_along(reference, text, drafts):

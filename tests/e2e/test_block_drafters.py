@@ -21,6 +21,7 @@ from tests.e2e.drafts import (
 from tests.e2e.engine import (
     BLOCK,
     DEVICE,
+    EXACT,
     assert_greedy,
     counters,
     drafted_by,
@@ -28,6 +29,7 @@ from tests.e2e.engine import (
     generate,
     greedy,
     logits_along,
+    prompt_without_ties,
     prompts_of,
     run,
     stats_of,
@@ -47,6 +49,8 @@ from tests.real_files.sources import FILES, recorded
 from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
+# transformers' own bfloat16 on this target moves these sharp heads' logits by up to 1.1.
+hybrid = partial(pytest.param, marks=pytest.mark.skipif(not EXACT, reason="too much rounding"))
 # The longest takes two chunks, and its blocks of drafts cross the end of a page.
 PROMPTS = prompts_of(1, 11, 120)
 HEADS = {
@@ -113,7 +117,10 @@ def test_drafts_after_every_accepted_count(zoo, name, family, k, options):
 
 @pytest.mark.parametrize(("name", "k"), [slow("z-lab", 3), ("deepspec", 3), slow("z-lab", 15)])
 def test_a_trained_head_is_accepted_in_one_replay_that_reads_nothing(zoo, monkeypatch, name, k):
-    target, (prompt,) = target_of(zoo), prompts_of(9)
+    if k > 3 and not EXACT:
+        pytest.skip("so long a text has near ties, after which the head has learnt nothing")
+    target = target_of(zoo)
+    prompt = prompt_without_ties(target)
     length = (k + 1) * (k + 2) // 2 + k + 2  # for one step with each accepted count, and another
     spec, reference = with_head(zoo, target, name, k, lesson=(prompt, length, k))
     with engine(target, spec, [1]) as llm:
@@ -181,7 +188,7 @@ def test_adaptive_drafting_keeps_the_context_while_it_drafts_nothing(zoo, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5", "glm5", "kimi_k25"])
+@pytest.mark.parametrize("family", [hybrid("qwen3_5"), "glm5", "kimi_k25"])
 def test_hybrid_sparse_and_wrapped_targets(zoo, family):
     target = hybrid_with_mtp(zoo, family)[0] if family == "qwen3_5" else target_of(zoo, family)
     # speculators copies the target's rope into the head, with Qwen3.5's three axes.
@@ -194,7 +201,7 @@ def test_hybrid_sparse_and_wrapped_targets(zoo, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "k"), [("qwen3_5", 9), ("deepseek", 3)])
+@pytest.mark.parametrize(("family", "k"), [hybrid("qwen3_5", 9), ("deepseek", 3)])
 def test_a_markov_head_on_hybrid_and_mla_targets(zoo, family, k):
     """Ascend's recurrent operator takes 8 tokens a request, so K=9 needs the plain delta rule."""
     target = hybrid_with_mtp(zoo, family)[0] if family == "qwen3_5" else target_of(zoo, family)

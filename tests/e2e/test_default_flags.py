@@ -16,6 +16,7 @@ from tests.e2e.engine import (
     good_drafter_logits,
     greedy,
     logits_along,
+    prompt_without_ties,
     prompts_of,
     stats_of,
     with_good_drafter,
@@ -23,6 +24,7 @@ from tests.e2e.engine import (
 from tests.e2e.oracle import assert_sampled
 from tests.e2e.steps import assert_acceptance_is_due
 from tests.models import block_heads
+from tests.models.targets import ALL_KEYS
 
 pytestmark = pytest.mark.slow
 K, LENGTH = 3, 24
@@ -33,9 +35,10 @@ SAMPLED = SamplingParams(
 )
 
 
-def assert_serves(target, spec, drafter):
+def assert_serves(target, spec, drafter, first=PROMPTS[0]):
+    prompts = [first, *PROMPTS[1:]]
     with default_engine(target, spec) as llm:
-        assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(LENGTH)), exact=False)
+        assert_greedy(target, prompts, generate(llm, prompts, greedy(LENGTH)), exact=False)
         assert sum(step.accepted for step in llm.steps) > K
         assert_acceptance_is_due(llm.steps, drafter)
         (output,) = generate(llm, PROMPTS[:1], SAMPLED)
@@ -46,7 +49,9 @@ def assert_serves(target, spec, drafter):
 
 @pytest.mark.parametrize("family", ["glm5", "qwen3_5_moe", "minimax_m2", "kimi_k25", "gemma3"])
 def test_families(zoo, family):
-    assert_serves(*with_good_drafter(zoo, family, K), good_drafter_logits(zoo, family))
+    changes = {"index_topk": ALL_KEYS} if family == "glm5" else {}  # for a card's half precision
+    target, spec = with_good_drafter(zoo, family, K, **changes)
+    assert_serves(target, spec, good_drafter_logits(zoo, family, **changes))
 
 
 @pytest.mark.parametrize(
@@ -54,6 +59,7 @@ def test_families(zoo, family):
 )
 def test_block_drafters(zoo, method, make):
     target = zoo.target("qwen3", num_hidden_layers=3)
-    head = make(zoo, target, lesson=(PROMPTS[0], LENGTH, K))
+    prompt = prompt_without_ties(target)
+    head = make(zoo, target, lesson=(prompt, LENGTH, K))
     drafter = partial(logits_along, partial(head.module.drafts, target.module))
-    assert_serves(target, drafted_by(head, K, method), drafter)
+    assert_serves(target, drafted_by(head, K, method), drafter, prompt)

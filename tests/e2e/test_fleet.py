@@ -27,6 +27,7 @@ from tests.e2e.engine import (
     greedy,
     logits_along,
     logits_of,
+    prompt_without_ties,
     prompts_of,
     with_good_drafter,
 )
@@ -140,7 +141,8 @@ def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
 
 @slow
 def test_a_block_head_under_data_parallelism(zoo, tmp_path):
-    target, (learnt, other) = zoo.target("qwen3_moe", num_hidden_layers=3), prompts_of(9, 70)
+    target = zoo.target("qwen3_moe", num_hidden_layers=3)
+    learnt, (other,) = prompt_without_ties(target), prompts_of(70)
     head = block_heads.z_lab(zoo, target, lesson=(learnt, 24, 3))
     flags = [*flags_for(target, drafted_by(head, 3, "dflash")), *DP, *EP]
     flags += ["--per-request-spec-decode-metrics", "detailed"]

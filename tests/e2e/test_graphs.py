@@ -68,7 +68,8 @@ def test_a_batch_that_shrinks_and_regrows_accepts_as_in_eager_mode(zoo, plugin_l
             steps += llm.steps
             stats = stats_of(llm)
         drafting_steps = stats["prefill_steps"] + (eager or eager_drafter) * stats["decode_steps"]
-        assert calls["draft"] == 3 * drafting_steps
+        # Other texts may bring a step in which every request ends, and two draft passes are saved.
+        assert 3 * drafting_steps - calls["draft"] in ([0] if EXACT else [0, 2, 4])
         assert ("forfeits the single replay" in plugin_log.text) == eager_drafter
         assert stats["replays"] == (0 if eager else stats["decode_steps"])
     assert min(accepted[0]) > 0

@@ -1,6 +1,7 @@
 """DeepSeek-V3.2 and GLM-5, on texts that are several times as long as a selection."""
 
 import copy
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -35,18 +36,19 @@ from tests.e2e.test_real_files import logprob_errors
 from tests.e2e.w8a8 import small_engine
 from tests.models import quantized
 from tests.models.mtp import drafts_selecting_once
-from tests.models.targets import FAMILIES, YARN, make_target
+from tests.models.targets import FEW_KEYS, YARN, make_target
 from tests.models.zoo import Checkpoint
 from tests.real_files.sources import FILES, recorded
+from vllm_npu_spec.attention.sparse import SparseLatentAttention
 from vllm_npu_spec.devices import sparse
 from vllm_npu_spec.devices.kernels import Kernels
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 on_ascend = pytest.mark.skipif("npu" not in DEVICE, reason="a limit of Ascend's operators")
-K, TOP_K = 3, FAMILIES["glm5"][1]["index_topk"]
+K = 3
 MTP = {"method": "mtp", "num_speculative_tokens": K}
 # One starts below a selection and outgrows it. One takes several chunks, and more than a block.
-PROMPTS = prompts_of(TOP_K - 5, 2 * TOP_K + 1, BLOCK + 41)
+PROMPTS = prompts_of(FEW_KEYS - 5, 2 * FEW_KEYS + 1, BLOCK + 41)
 OPTIONS = dict(batch_sizes=[4], max_num_batched_tokens=64, max_num_seqs=4)
 
 
@@ -90,6 +92,45 @@ def test_transformers_tokens_after_every_accepted_count(zoo, family, eager):
     assert eager or stats["replays"] == stats["decode_steps"] > 0
 
 
+def record_selections(monkeypatch):
+    """For each layer with an indexer, [position, FEW_KEYS]: what its one request last selected."""
+    tables, select = {}, SparseLatentAttention._select
+
+    def recording(layer, shared, positions, *states):
+        selection = select(layer, shared, positions, *states)
+        if layer not in tables:  # in the run before the first capture
+            tables[layer] = selection.new_zeros((320, FEW_KEYS))
+        tables[layer].index_copy_(0, positions.long(), selection)
+        return selection
+
+    monkeypatch.setattr(SparseLatentAttention, "_select", recording)
+    return tables
+
+
+@pytest.mark.parametrize("family", ["glm5", slow("deepseek_v32")])
+def test_in_bfloat16_only_near_ties_between_keys_change_the_text(zoo, monkeypatch, family):
+    """The reference attends to the keys that the engine selected, which must be nearly its own."""
+    target, tables = zoo.target(family, index_topk=FEW_KEYS), record_selections(monkeypatch)
+    prompts, shared_keys = prompts_of(BLOCK + 9), []
+
+    def follow(table, indexer, inputs, own):
+        own = own[0, FEW_KEYS:-1]  # The engine has not read the last token.
+        theirs = table.cpu()[FEW_KEYS : FEW_KEYS + len(own)]
+        shared_keys.append((theirs[:, :, None] == own[:, None]).any(-1).sum(-1))
+        own.copy_(theirs)
+
+    ngram = {"method": "ngram", "num_speculative_tokens": K}
+    with engine(target, ngram, [1], dtype="bfloat16", max_num_batched_tokens=64) as llm:
+        outputs = generate(llm, prompts, greedy(24))
+        assert stats_of(llm)["replays"] > 0
+    indexers = filter(None, (layer.self_attn.indexer for layer in target.module.model.layers))
+    with ExitStack() as hooks:
+        for indexer, table in zip(indexers, tables.values(), strict=True):
+            hooks.enter_context(indexer.register_forward_hook(partial(follow, table)))
+        assert_greedy(target, prompts, outputs, exact=False)
+    assert all(layer.min() >= FEW_KEYS - 2 for layer in shared_keys[: len(tables)])
+
+
 @pytest.mark.parametrize(
     ("family", "once", "eager"),
     [
@@ -108,7 +149,10 @@ def test_mtp_drafts_equal_a_cache_free_reference(zoo, family, once, eager):
         histories = watch_drafts(llm, PROMPTS[:2], greedy(20, seed=1))
     ways = {False: mtp.drafts, True: partial(drafts_selecting_once, mtp)}
     assert_drafts_match(histories, partial(ways[once], target.module), K)
-    assert any(drafts != ways[not once](target.module, text, K) for text, drafts in histories[1])
+    if EXACT:  # where the models select few keys
+        assert any(
+            drafts != ways[not once](target.module, text, K) for text, drafts in histories[1]
+        )
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Tiny transformers models with real head sizes, and a byte-level tokenizer for them."""
 
 import copy
+import os
 
 import torch
 import transformers
@@ -54,8 +55,12 @@ GEMMA_ROPES = {
     "sliding_attention": dict(rope_type="default", rope_theta=1e4),
     "full_attention": dict(rope_type="linear", rope_theta=1e6, factor=8.0),
 }
+# Half precision settles near ties between keys either way, and a random indexer's last key can
+# weigh as much as its first. So there the models select all keys, except in one test of their own.
+FEW_KEYS, ALL_KEYS = 16, 512
+TOP_K = FEW_KEYS if os.environ.get("TEST_DTYPE", "float32") == "float32" else ALL_KEYS
 # With 16 heads, ReLU seldom leaves two keys with a score of exactly 0.
-SPARSE = dict(GROUPED_MOE, **MLA, index_topk=16, index_n_heads=16, rms_norm_eps=1e-6)
+SPARSE = dict(GROUPED_MOE, **MLA, index_topk=TOP_K, index_n_heads=16, rms_norm_eps=1e-6)
 FAMILIES = {
     "llama": ("LlamaConfig", dict(head_dim=64)),
     "qwen2": ("Qwen2Config", dict(num_attention_heads=2, num_key_value_heads=1)),
