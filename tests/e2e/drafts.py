@@ -8,7 +8,7 @@ from vllm import SamplingParams
 from vllm.inputs import TokensPrompt
 
 from tests.e2e.engine import EXACT, assert_best, logits_along
-from tests.e2e.margins import HALF_MARGIN, gaps_to_best, least_over_routings
+from tests.e2e.margins import HALF_MARGIN, gaps_to_best, least_over_routings, under_some_routing
 from tests.e2e.oracle import assert_drawn, process
 from vllm_npu_spec.spec_decode.proposer import CANDIDATES
 
@@ -86,7 +86,14 @@ def assert_drafts_are_drawn(text, drafts, drafter, params):
 
     `drafter(text, drafts)` gives the reference's logits before each draft.
     """
-    logits = drafter(text, drafts)
+
+    def check():
+        _assert_drawn_from(drafter(text, drafts), text, drafts, params)
+
+    check() if EXACT else under_some_routing(check)
+
+
+def _assert_drawn_from(logits, text, drafts, params):
     if not params.temperature:
         return assert_best(logits, drafts)
     names = "temperature", "top_k", "top_p", "min_p"

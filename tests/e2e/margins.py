@@ -1,7 +1,7 @@
 """How far a choice is from the reference's, in logits. Half precision may settle a near tie either
 way, between two tokens or between two experts."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -51,3 +51,16 @@ def least_over_routings(measure):
         if not routers:
             break
     return gaps
+
+
+def under_some_routing(check):
+    """Call `check`, which asserts. If it fails, it must pass with the routers' near ties broken."""
+    try:
+        return check()
+    except AssertionError:
+        for seed in range(ROUTINGS):
+            with nudged_routers(seed) as routers, suppress(AssertionError):
+                return check()
+            if not routers:
+                break
+        raise

@@ -52,7 +52,9 @@ def test_with_fused_off_no_fused_operator_runs_and_tokens_and_drafts_stay(zoo):
             if not fused:
                 assert_matches(llm, target)
         ran = FUSED.keys() & (calls() - before).keys()
-        assert ran == (FUSED.keys() if fused else set())
+        # In bfloat16 this operator needs scales that bfloat16 holds, and these are float32.
+        due = FUSED.keys() - ([] if EXACT else ["npu_add_rms_norm_quant"])
+        assert ran == (due if fused else set())
     assert all(len(history) > 1 for history in seen[0])
     assert seen[0] == seen[1] or not EXACT  # In half precision, they round in different places.
 
