@@ -8,7 +8,7 @@ import pytest
 from tests.e2e.engine import DEVICE, DTYPE, drafted_by, prompts_of
 from vllm_npu_spec.cli.bench.engine import Engine
 from vllm_npu_spec.cli.bench.peers import Transformers
-from vllm_npu_spec.cli.bench.workload import Workload
+from vllm_npu_spec.cli.bench.workload import BenchError, Workload
 from vllm_npu_spec.cli.main import main
 
 ENGINE = {"dtype": DTYPE, "max_num_batched_tokens": 256}
@@ -48,6 +48,12 @@ def test_the_engine_and_transformers_count_the_same_tokens(zoo):
     assert len(ours.first_token_seconds) == 2
     assert Transformers(work, DTYPE, assisted=False).decode(prompts, 9).tokens == 2 * 8
     assert 0 < Transformers(work, DTYPE, assisted=True).decode(prompts[:1], 9).tokens < 8
+
+
+def test_a_prompt_that_the_model_cannot_take_is_named(zoo):
+    work = Workload(zoo.target().path, None, {}, {9: prompts_of(9, 2000)}, [1], 1, 9, 0.0, 1)
+    with pytest.raises(BenchError, match=r"longest prompt has 2000 tokens.*shorter --prompts"):
+        Engine(work, "plain")
 
 
 @slow_if_simulated

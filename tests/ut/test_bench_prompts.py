@@ -77,8 +77,9 @@ def test_a_bad_prompt_is_named_by_its_place(name, data, message, tmp_path):
 
 
 def test_chats_with_nothing_to_answer_are_skipped(tmp_path, capsys):
-    chats = [], [{"from": "gpt", "value": "a"}], [{"from": "human", "value": ""}], SHAREGPT
+    turns = ("gpt", "a"), ("system", "a"), ("human", "")
+    chats = [], None, *([{"from": who, "value": text}] for who, text in turns), SHAREGPT
     file = tmp_path / "sharegpt.json"
     file.write_text(json.dumps([{"id": "a", "conversations": each} for each in chats]))
     assert read_prompts(file) == [chat(FIRST)]
-    assert "Skipping 3 of the chats" in capsys.readouterr().err
+    assert "Skipping 5 of the chats" in capsys.readouterr().err

@@ -32,10 +32,9 @@ def adaptive_config(work: Workload) -> dict[str, Any]:
 
 
 def engine_options(work: Workload, way: str, k: int | None, block_size: int) -> dict[str, Any]:
-    longest = max(len(prompt) for pool in work.prompts.values() for prompt in pool)
     batch = max(work.batch_sizes)
     # Early requests of a batch decode while later ones are read in. None may run into the limit.
-    length = longest + work.tokens + (0 if work.rates else 16 * (batch + 3))
+    length = work.longest_prompt + work.tokens + (0 if work.rates else 16 * (batch + 3))
     options: dict[str, Any] = {
         "model": work.model,
         "speculative_config": None if way == "plain" else speculative_config(work, k),
@@ -78,7 +77,15 @@ class Engine(Contender):
                 "vLLM is not using the plugin here. Set VLLM_NPU_SPEC_DEVICE=cuda or cpu."
             )
         super().__init__(work)
-        self.llm = LLM(**engine_options(work, way, k, get_device().block_size))
+        try:
+            self.llm = LLM(**engine_options(work, way, k, get_device().block_size))
+        except ValueError as error:
+            if "max_model_len" in work.engine_args or "derived max_model_len" not in str(error):
+                raise
+            raise BenchError(  # vLLM would blame a length that the user never gave.
+                f"The longest prompt has {work.longest_prompt} tokens, and with its answer that is "
+                "more than the model takes. Use shorter --prompts or --contexts, or fewer --tokens."
+            ) from error
         self.engine = self.llm.llm_engine
 
     def prepare(self, cases: list[Case]) -> dict[Case, dict[str, Any]]:

@@ -99,7 +99,7 @@ def _prompt(record: Any, tools: Any = None) -> Prompt:
         value = record[key]
         first_turn = key == "turns" and isinstance(value, list)
         return _prompt(value[0] if first_turn else value, record.get("tools"))
-    if isinstance(record, dict) and any(record.get(key) == [] for key in KEYS):
+    if isinstance(record, dict) and record.keys() & {"messages", "conversations", "turns"}:
         raise NothingToAnswer("the chat is empty")
     if not _is_chat(record):
         raise ValueError(
@@ -109,7 +109,7 @@ def _prompt(record: Any, tools: Any = None) -> Prompt:
     messages = [_message(message) for message in record]
     while messages and messages[-1]["role"] == "assistant":  # A logged chat holds its answer.
         messages.pop()
-    if not messages:
+    if all(message["role"] == "system" for message in messages):
         raise NothingToAnswer("the chat has no message to answer")
     return {"messages": messages, "tools": tools}
 

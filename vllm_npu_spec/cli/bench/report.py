@@ -141,7 +141,7 @@ def _warnings(work: Workload, rows: list[Row], baseline: str, other_load: float)
             f"A row with ? cannot be told from {baseline}: its range includes 1, or it had fewer "
             f"than {FEWEST_TURNS} turns. Raise --rounds."
         )
-    if any(row.get("speedup_range") and work.reuses_prompts(case_of(row)) for row in rows):
+    if any("speedup" in row and work.reuses_prompts(case_of(row)) for row in rows):
         warnings.append(
             "The rounds used some prompts more than once, so on other prompts the gain may lie "
             "outside its range. Give more --prompts."

@@ -85,6 +85,10 @@ class Workload:
         """What a model writes past its end repeats itself, and would flatter a drafter."""
         return None in self.prompts and not self.dummy
 
+    @property
+    def longest_prompt(self) -> int:
+        return max(len(prompt) for pool in self.prompts.values() for prompt in pool)
+
     def cases(self) -> list[Case]:
         loads = [(batch, rate) for batch in self.batch_sizes for rate in self.rates or [None]]
         return [Case(batch, context, rate) for context in self.prompts for batch, rate in loads]
