@@ -52,7 +52,7 @@ PRIVATE_NETWORK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"
 
 def assert_served(zoo, target, prefiller, decoder, seed, family="deepseek"):
     prompts, before = prompts_of(*LENGTHS, seed=seed), stats_of(decoder.llm)
-    outputs = disaggregate(prefiller, decoder, prompts, [greedy(16)] * len(prompts))
+    outputs = disaggregate(prefiller, decoder, prompts, [greedy(40)] * len(prompts))
     assert_greedy(target, prompts, outputs)
     assert_only_replays(stats_of(decoder.llm), before)
     assert sum(step.accepted for step in decoder.llm.steps) > 10

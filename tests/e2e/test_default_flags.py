@@ -21,6 +21,7 @@ from tests.e2e.engine import (
     stats_of,
     with_good_drafter,
 )
+from tests.e2e.margins import under_some_routing
 from tests.e2e.oracle import assert_sampled
 from tests.e2e.steps import assert_acceptance_is_due
 from tests.models import block_heads
@@ -42,7 +43,9 @@ def assert_serves(target, spec, drafter, first=PROMPTS[0]):
         assert sum(step.accepted for step in llm.steps) > K
         assert_acceptance_is_due(llm.steps, drafter)
         (output,) = generate(llm, PROMPTS[:1], SAMPLED)
-        assert_sampled(target, PROMPTS[0], output, SAMPLED, exact=False)
+        under_some_routing(
+            partial(assert_sampled, target, PROMPTS[0], output, SAMPLED, exact=False)
+        )
         stats = stats_of(llm)
         assert stats["replays"] == stats["decode_steps"] > 0
 
