@@ -58,7 +58,7 @@ def with_tiny_models(zoo, line):
             "dspark": block_heads.deepspec,
         }.get(method)
         words[at] = json.dumps(spec | {"model": (make(zoo, target) if make else target).path})
-    if model == DEMO_HEAD:  # vLLM lets a head name only a published target.
+    if model.endswith((DEMO_HEAD, "/head")):  # vLLM lets a head name only a published target.
         spec = drafted_by(heads.speculators(zoo, target), 3, "eagle3")
         words += ["--speculative-config", json.dumps(spec)]
     return target, ["--model", target.path, *words]
