@@ -111,8 +111,6 @@ def _bench(args: argparse.Namespace, folder: Path) -> None:
     args.batch_sizes = args.batch_sizes or [ARRIVAL_BATCH if args.arrivals else 1]
     args.output.parent.mkdir(parents=True, exist_ok=True)
     work, runs = _workload(args, folder), list[Run]()
-    if args.prompts:  # The JSON file repeats them, and a data set may be huge.
-        del args.prompts[len(work.prompts[None]) :]
     with closing(Turns(work, _entries(args, work, ways))) as turns:
         for new in turns.run():
             runs += new
