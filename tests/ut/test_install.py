@@ -99,7 +99,7 @@ FAULTS = {
     "another vLLM": (
         lambda folder: distribution(folder, "vllm", "0.36.0"),
         "vLLM 0.36.0 is installed",
-        "Install vllm==0.35.0",
+        "Install vllm==0.36.0",
     ),
     "task queue": (
         lambda _: npu_sim.environment() | {"TASK_QUEUE_ENABLE": "2"},

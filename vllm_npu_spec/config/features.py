@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 
 from vllm_npu_spec.devices.interface import Device
 
-VLLM_VERSION = "0.35.0"
+VLLM_VERSION = "0.36.0"
 
 
 def check_vllm_version() -> None:

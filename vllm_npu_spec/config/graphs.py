@@ -1,6 +1,7 @@
 """Graph mode and capture sizes. As in vLLM, a size counts tokens."""
 
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.config.utils import is_runtime_default
 
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
@@ -15,7 +16,7 @@ REREAD_TOKENS = 1 << 17
 def configure_graphs(config: VllmConfig, device: Device) -> None:
     """Runs before vLLM fills in its own defaults, and again on a config that it has filled in."""
     compilation = config.compilation_config
-    if compilation.mode not in (None, CompilationMode.NONE):
+    if not is_runtime_default(compilation.mode) and compilation.mode != CompilationMode.NONE:
         logger.info("vllm-npu-spec captures whole steps and does not use torch.compile.")
     compilation.mode = CompilationMode.NONE
 
@@ -23,7 +24,7 @@ def configure_graphs(config: VllmConfig, device: Device) -> None:
     if config.model_config.enforce_eager or mode is CUDAGraphMode.NONE:
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         return
-    if mode not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
+    if not is_runtime_default(mode) and mode is not CUDAGraphMode.FULL_DECODE_ONLY:
         logger.info("cudagraph_mode %s becomes FULL_DECODE_ONLY: prefills run eagerly.", mode.name)
     compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 

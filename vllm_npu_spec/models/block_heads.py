@@ -39,7 +39,9 @@ class DFlashHead(CompleteHead, DFlashQwen3ForCausalLM):
         # On dummy weights, vLLM would swap a draft vocabulary for the target's output layer.
         self.has_own_lm_head = self.draft_id_to_target_id is not None
         if DFlashQwen3ForCausalLM._read_mask_embedding(self) is None:
-            self.model.mask_embedding = None
+            unused = self.model.mask_embedding.data  # vLLM still reads its dtype.
+            del self.model.mask_embedding
+            self.model.register_buffer("mask_embedding", unused, persistent=False)
 
         saved = get_hf_file_to_dict("config.json", head.model, head.revision) or {}
         for attention in self._attentions():

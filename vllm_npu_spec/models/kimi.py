@@ -5,10 +5,10 @@ Kimi-K2 needs no entry, as it is published under DeepSeek-V3's architecture name
 
 from vllm.config import VllmConfig
 from vllm.model_executor.models import deepseek_eagle3
+from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.model_executor.models.interfaces import SupportsEagle3
 from vllm.model_executor.models.utils import WeightsMapper
 
-from vllm_npu_spec.models.deepseek import DeepseekV3ForCausalLM
 from vllm_npu_spec.models.eagle_heads import CompleteHead, count_aux_layers
 from vllm_npu_spec.models.family import Family
 from vllm_npu_spec.models.text_only import TextOnly

@@ -5,11 +5,15 @@ from typing import Any
 
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLAAttention, DeepseekV2MoE
+from vllm.model_executor.models.deepseek_v2 import (
+    DeepseekV2MLAAttention,
+    DeepseekV2MoE,
+    DeepseekV3ForCausalLM,
+)
 
 from vllm_npu_spec.attention.sparse import SparseLatentAttention
 from vllm_npu_spec.devices.interface import IndexerShape, ModelShape
-from vllm_npu_spec.models.deepseek import DeepseekMtp, DeepseekV3ForCausalLM
+from vllm_npu_spec.models.deepseek import DeepseekMtp
 from vllm_npu_spec.models.family import Family
 
 # transformers has these in its code, so a config that it saves need not name them. vLLM reads them.

@@ -10,7 +10,6 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.gqa import GqaBackend
@@ -27,9 +26,6 @@ def check_layers(built: VllmModule, model: ModelConfig, config: VllmConfig) -> N
             missing = missing_in_experts(layer)
         elif is_listed(model):  # A listed family may bring attention of its own.
             continue
-        elif isinstance(layer, DeepseekV2DecoderLayer) and layer.use_sequence_parallel_moe:
-            # A step of one token would go wrong, without the hook that `deepseek.py` adds.
-            missing = iter(["this model under data, tensor and expert parallelism at once"])
         else:
             missing = _missing_in_attention(layer, sharded)
         for feature in missing:
