@@ -58,6 +58,7 @@ class NpuSpecPlatform(Platform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_npu_spec.config.graphs import configure_graphs
+        from vllm_npu_spec.config.scheduler import configure_scheduler
         from vllm_npu_spec.connectors.configure import configure_connector
         from vllm_npu_spec.models.registry import family_of
         from vllm_npu_spec.spec_decode.fitting import fit_drafter
@@ -69,6 +70,7 @@ class NpuSpecPlatform(Platform):
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = _device.block_size
         family_of(vllm_config.model_config).configure(vllm_config)
+        configure_scheduler(vllm_config)
         configure_overlap(vllm_config, _device)
         configure_graphs(vllm_config, _device)
         configure_connector(vllm_config, _device)

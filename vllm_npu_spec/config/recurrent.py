@@ -4,8 +4,6 @@ Such a state stands for all tokens of one request so far. Unlike pages of keys, 
 shared with another request, or taken up at an earlier token.
 """
 
-from typing import Any
-
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
@@ -37,8 +35,6 @@ def configure_recurrent(config: VllmConfig, bytes_per_row: int) -> None:
         logger.info("Prefix caching is off: no recurrent state is kept for a prefix.")
     cache.mamba_block_size = None  # vLLM accepts one only with prefix caching.
     _lower_default_requests(config, bytes_per_row)
-    if config.scheduler_config.scheduler_cls is None:
-        config.scheduler_config.scheduler_cls = f"{__name__}.make_scheduler"
 
 
 def _lower_default_requests(config: VllmConfig, bytes_per_row: int) -> None:
@@ -61,24 +57,3 @@ def _lower_default_requests(config: VllmConfig, bytes_per_row: int) -> None:
             "%.1f GiB a card. Any value other than %d and %d is kept as given.",
             *(limits.max_num_seqs, asked, asked * bytes_per_row / 2**30, *defaults),
         )
-
-
-def make_scheduler(vllm_config: VllmConfig, **options: Any) -> Any:
-    """vLLM's scheduler, but a session of streaming input starts over with each new input.
-
-    vLLM would go on from the session's last token, which accepted drafts or a step that was
-    launched ahead may have taken the state beyond.
-    """
-    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-    from vllm.v1.core.sched.scheduler import Scheduler
-
-    base: Any = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
-
-    class RestartingScheduler(base):
-        def _update_request_as_session(self, session: Any, update: Any) -> bool:
-            if updated := super()._update_request_as_session(session, update):
-                self._free_request_blocks(session)
-                session.num_computed_tokens = 0
-            return updated
-
-    return RestartingScheduler(vllm_config=vllm_config, **options)
