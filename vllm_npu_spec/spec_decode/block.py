@@ -91,7 +91,7 @@ class BlockProposer(Proposer):
         size = layout.host_lens[0]
         ends = batch.ends.plus(size, more_slack=batch.k)
         block = state.metadata(batch, layout, computed, ends, params)
-        tokens = self.forward.tokens(batch, block).masked_fill(layout.offset > 0, self._mask_token)
+        tokens = self.forward.tokens(batch, block).where(layout.offset == 0, self._mask_token)
         hidden = self.forward(block, tokens).unflatten(0, (-1, size))[:, -k:].flatten(0, 1)
         positions = computed[:, None] + torch.arange(1, k + 1, device=computed.device)
         if self.model.is_sequential:
