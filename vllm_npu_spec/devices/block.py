@@ -6,8 +6,10 @@ T counts tokens and H heads.
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from vllm_npu_spec.devices.span import KVCache, Span
@@ -49,6 +51,10 @@ class SplitBlock(BlockAttention):
         before = replace(span, kv_lens=span.kv_lens - 1, kv_bounds=span.kv_bounds.plus(-1))
         self._kernels, self._layout = kernels, span.layout
         self._paged = kernels.plan_attention(before)
+        # On Ascend, `flip` of bfloat16 would leave the AI Cores.
+        self._reversed = torch.arange(
+            span.layout.num_tokens - 1, -1, -1, device=span.kv_lens.device
+        )
         self._window = None if window is None else window - 1  # less the query's own key
 
     def __call__(
@@ -56,8 +62,10 @@ class SplitBlock(BlockAttention):
     ) -> Tensor:
         before, before_lse = self._paged(query, cache, scale, window=self._window, with_lse=True)
         assert before_lse is not None
+        flip = partial(torch.index_select, dim=0, index=self._reversed)
         after, after_lse = self._kernels.causal_attention(
-            query.flip(0), key.flip(0), value.flip(0), self._layout, scale
+            flip(query), flip(key), flip(value), self._layout, scale
         )
-        parts = (before, before_lse), (after.flip(0), after_lse.flip(0))
-        return self._kernels.merge_attention(*parts)[0]
+        return self._kernels.merge_attention((before, before_lse), (flip(after), flip(after_lse)))[
+            0
+        ]
