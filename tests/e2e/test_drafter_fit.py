@@ -1,10 +1,12 @@
 """A drafter with a shorter context or fewer ranks than its target costs the server nothing."""
 
 from functools import partial
+from typing import get_args
 
 import pytest
 from transformers import GPT2Config, GPT2LMHeadModel
 from vllm.config import replace
+from vllm.config.speculative import SpeculativeMethod
 
 from tests.e2e.drafts import assert_best_drafts, forced_acceptance, watch_drafts
 from tests.e2e.engine import (
@@ -18,15 +20,23 @@ from tests.e2e.engine import (
 )
 from tests.e2e.steps import assert_acceptance_is_due
 from tests.e2e.test_bad_input import configure, edited
-from tests.models import heads
+from tests.models import block_heads, heads
 from tests.models.targets import EOS, MAX_POSITIONS, VOCAB, randomise
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
+from vllm_npu_spec.spec_decode.methods import PROPOSERS
 
 LIMIT = 40
 TP = {"tensor_parallel_size": 2}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": LIMIT // 2}
 # As in SmolLM2-135M, neither number divides over two ranks.
 ODD = dict(num_attention_heads=9, num_key_value_heads=3, hidden_size=288)
+DRAFTERS = {
+    "eagle": heads.original_eagle,
+    "eagle3": heads.specforge,
+    "dflash": block_heads.z_lab,
+    "dspark": block_heads.deepspec,
+    "draft_model": lambda zoo, target: target,
+}
 
 
 def short_drafter(zoo, kind):
@@ -87,6 +97,38 @@ def test_a_draft_model_with_fewer_learned_positions(zoo):
     within = [step for step in llm.steps if len(step.text) + 3 <= LIMIT]
     assert within and max(len(step.text) for step in llm.steps) > 2 * LIMIT
     assert_acceptance_is_due(within, partial(logits_of, short.module))
+
+
+@pytest.mark.parametrize("method", get_args(SpeculativeMethod))
+def test_every_method_of_vllm_is_served_or_refused_by_name(zoo, method):
+    target, spec = zoo.target(num_hidden_layers=4), {"method": method, "num_speculative_tokens": 2}
+    if method.endswith("mtp"):  # vLLM reads each family's name as "mtp".
+        target, method = zoo.with_mtp("deepseek")[0], "mtp"
+    elif method in DRAFTERS:
+        spec["model"] = DRAFTERS[method](zoo, target).path
+    if method in PROPOSERS:
+        assert configure(target, speculative_config=spec).speculative_config.method == method
+    else:
+        with pytest.raises(ValueError, match=f"(?i)no (speculative method ')?{method}"):
+            configure(target, speculative_config=spec)
+
+
+@pytest.mark.parametrize("families", [("mistral", "llama"), ("llama", "mistral")])
+def test_a_draft_model_has_its_own_window(zoo, families):
+    target, drafter = map(zoo.target, families)
+    with engine(target, drafted_by(drafter, 2), batch_sizes=[1]) as llm:
+        generate(llm, prompts_of(30), greedy(24))
+    assert 0 < sum(step.accepted for step in llm.steps) < 2 * len(llm.steps)
+    assert_acceptance_is_due(llm.steps, partial(logits_of, drafter.module))
+
+
+def test_a_bfloat16_block_head_drafts_for_a_float16_target(zoo):
+    target = zoo.target(num_hidden_layers=3)
+    head = block_heads.z_lab(zoo, target)
+    spec = drafted_by(head, 3, "dflash", model=edited(zoo, head, dtype="bfloat16"))
+    with engine(target, spec, batch_sizes=[1], dtype="float16") as llm:
+        histories = watch_drafts(llm, prompts_of(9), greedy(6))
+    assert_best_drafts(histories, partial(head.module.drafts, target.module), 3, exact=False)
 
 
 def test_a_drafter_that_divides_is_sharded_whatever_was_asked(zoo, plugin_log):

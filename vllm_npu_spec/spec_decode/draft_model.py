@@ -1,5 +1,7 @@
 """A small language model as the drafter."""
 
+from copy import copy
+
 from torch import Tensor
 from vllm.config import VllmConfig, replace
 from vllm.model_executor.model_loader import get_model
@@ -39,8 +41,13 @@ class DraftModelProposer(Proposer):
 
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         draft = config.speculative_config.draft_model_config
+        own = replace(on_drafter_ranks(config), model_config=draft, quant_config=None)
+        # vLLM's layers look here for a window that all of them have, and would find the target's.
+        own.cache_config = copy(own.cache_config)
+        by_layer = getattr(draft.hf_text_config, "layer_types", None)
+        own.cache_config.sliding_window = None if by_layer else draft.get_sliding_window()
         self.model = get_model(
-            vllm_config=replace(on_drafter_ranks(config), model_config=draft, quant_config=None),
+            vllm_config=own,
             prefix="draft_model",
             load_config=get_draft_load_config(config),
         )

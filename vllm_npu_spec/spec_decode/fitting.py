@@ -19,11 +19,21 @@ LEARNED_POSITIONS = ("wpe", "embed_positions")  # the names of such tables in vL
 def fit_drafter(config: VllmConfig) -> None:
     """Runs again on a config that it has already changed, and on a draft model's own."""
     spec = config.speculative_config
-    if spec is None or spec.draft_model_config is spec.target_model_config:  # It has no model.
+    draft = spec and spec.draft_model_config
+    if draft is None or draft is spec.target_model_config:  # The method has no model.
         return
-    if config.model_config is not spec.draft_model_config:
+    if config.model_config is not draft:
         _keep_context(config)
+        _share_dtype(spec)
         _choose_ranks(config)
+
+
+def _share_dtype(spec: SpeculativeConfig) -> None:
+    """vLLM keeps a bfloat16 block head as it is beside a float16 target."""
+    draft, dtype = spec.draft_model_config, spec.target_model_config.dtype
+    if draft.dtype != dtype:
+        draft.dtype = dtype
+        logger.info("The drafter runs in %s after all, as it shares the target's cache.", dtype)
 
 
 def _keep_context(config: VllmConfig) -> None:
