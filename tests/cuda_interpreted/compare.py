@@ -122,10 +122,32 @@ def test_write_kv(heads, widths, dtype):
     expected = KVCache(*(randn(3, 16, heads, w, dtype=dtype).contiguous() for w in widths))
     actual = KVCache(*(pages.clone() for pages in expected))
     key, value = (randn(4, heads, width, dtype=dtype) for width in widths)
+    for x in (key, value):
+        x[2, 0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     slots = torch.tensor([17, -1, 0, 47], dtype=torch.int32, device=DEVICE)
     REFERENCE.write_kv(key, value, expected, slots)
     CUDA.write_kv(key, value, actual, slots)
-    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("kernel", ["vllm", "own", "mla", "no cache"])
+def test_an_overflow_in_the_last_token_spares_those_before_it(kernel):
+    widths = (32, 16) if kernel == "mla" else (16, 16)
+    span, args, options = paged_call(torch.float16, [4], [4], widths=widths, mla=kernel == "mla")
+    query, cache, scale = args
+    key, value = (randn(4, 1, width, dtype=torch.float16) for width in widths)
+    slots = (span.block_table[0, 0] * 16 + torch.arange(4, device=DEVICE)).int()
+
+    def attend():
+        if kernel == "no cache":
+            return CUDA.causal_attention(query, key, value, span.layout, scale)[0]
+        CUDA.write_kv(key, value, cache, slots)
+        return CUDA.plan_attention(span)(*args, **options, with_lse=kernel == "own")[0]
+
+    clean = attend()
+    key[3] = value[3] = torch.nan
+    spoilt = attend()
+    assert torch.equal(spoilt[:3], clean[:3]) and spoilt[3].isnan().all()
 
 
 @pytest.mark.parametrize("shape", [(3, 72), (2, 3, 16), (40,)], ids=str)

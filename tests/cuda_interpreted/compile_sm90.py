@@ -71,6 +71,8 @@ def test_rowwise_kernels(compiled):
     CUDA.swiglu(empty(4, 2 * 14336))
     CUDA.rope(slots.long(), x, key.flatten(1), empty(64, 128), 128, True)
     CUDA.write_kv(key, key, paged([4], [4], 8, (128, 128), BF16, "cpu")[1], slots)
+    latents = paged([4], [4], 1, (512, 64), BF16, "cpu")[1]
+    CUDA.write_kv(empty(4, 1, 512), empty(4, 1, 64), latents, slots)
     assert compiled == {"_rms_norm", "_swiglu", "_rope", "_write_kv"}
 
 

@@ -76,13 +76,17 @@ def test_rope(cpu, neox, rotary):
     assert_close(cpu.kernels.rope(*args), REFERENCE.rope(*args))
 
 
-def test_write_kv_skips_padding(cpu):
-    key, value = torch.randn(4, 2, 20).split([12, 8], -1)
+@pytest.mark.parametrize("width", [8, 12], ids=["mla", "gqa"])
+def test_write_kv_skips_padding_and_makes_finite_what_attention_mixes(cpu, width):
+    key, value = torch.randn(4, 2, 12 + width).split([12, width], -1)
+    for x in (key, value):
+        x[2, 0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     slots = torch.tensor([9, -1, 0, 23], dtype=torch.int32)
-    caches = [KVCache(torch.zeros(3, 8, 2, 12), torch.zeros(3, 8, 2, 8)) for _ in range(2)]
+    caches = [KVCache(torch.zeros(3, 8, 2, 12), torch.zeros(3, 8, 2, width)) for _ in range(2)]
     cpu.kernels.write_kv(key, value, caches[0], slots)
     REFERENCE.write_kv(key, value, caches[1], slots)
-    assert_close(*caches)
+    assert_close(*caches, equal_nan=True)
+    assert [bool(x.isfinite().all()) for x in caches[0]] == [width == 8, width == 12]
 
 
 def span_of(lens, kv_lens, causal):

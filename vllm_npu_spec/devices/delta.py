@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_npu_spec.devices.reference import finite
 from vllm_npu_spec.devices.span import Layout
 
 BLOCK = 64  # tokens of a prompt that go through the state together
@@ -105,7 +106,7 @@ class _Blocks(NamedTuple):
 
         def runs(x: Tensor) -> Tensor:
             # Zeros change no state. A NaN in a rejected draft would spread through the masks.
-            x = x.float().nan_to_num(0, 0, 0)
+            x = finite(x.float())
             if missing := -len(x) % n:
                 x = F.pad(x, (0, 0, 0, 0, 0, missing))
             return x.unflatten(0, (-1, n)).unflatten(2, (heads, -1)).movedim(1, 3)

@@ -4,7 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_npu_spec.devices.span import KVCache
+
 QUERY_CHUNK = 256  # bounds the score matrix of a long prefill
+
+
+def finite(x: Tensor) -> Tensor:
+    """A copy with 0 for each NaN and infinity.
+
+    A mask gives a later token the weight 0. If that token has overflowed, 0 * NaN would still
+    spoil every position before it, so attention must only ever mix finite values.
+    """
+    return x.nan_to_num(0, 0, 0)
 
 
 def attention(
@@ -12,7 +23,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """One request, in float32: query [Q, H, D] over key and value [L, KV heads, width]."""
     num_queries, length = len(query), len(key)
-    keys, values = key.float().permute(1, 2, 0), value.float().transpose(0, 1)
+    keys, values = key.float().permute(1, 2, 0), finite(value.float()).transpose(0, 1)
     outs, lses = [], []
     for first in range(0, num_queries, QUERY_CHUNK):
         chunk = query[first : first + QUERY_CHUNK].float() * scale
@@ -60,6 +71,10 @@ def paged_attention(
 def write_kv(
     key: Tensor, value: Tensor, key_pages: Tensor, value_pages: Tensor, slots: Tensor
 ) -> None:
+    if KVCache(key_pages, value_pages).is_latent:
+        key = finite(key)
+    else:
+        value = finite(value)
     kept = (slots >= 0).nonzero()[:, 0]
     key_pages.flatten(0, 1)[slots[kept]] = key[kept]
     value_pages.flatten(0, 1)[slots[kept]] = value[kept]

@@ -21,6 +21,11 @@ class KVCache(NamedTuple):
     key: Tensor
     value: Tensor
 
+    @property
+    def is_latent(self) -> bool:
+        """Then attention returns a mix of the `key`s, not of the `value`s."""
+        return self.key.shape[-1] > self.value.shape[-1]
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -46,8 +46,8 @@ class CpuKernels(Kernels):
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         if _suits_rowwise(key, value):
-            rowwise.write_pages(cache.key, key, slots)
-            rowwise.write_pages(cache.value, value, slots)
+            rowwise.write_pages(cache.key, key, slots, int(cache.is_latent))
+            rowwise.write_pages(cache.value, value, slots, int(not cache.is_latent))
         else:
             _write_kv(key, value, *cache, slots)
 

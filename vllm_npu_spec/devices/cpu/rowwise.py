@@ -84,12 +84,13 @@ def rope(
                 out[row, i] = x[row, i]
 
 
-@compiled_op(f"{PAGES}, f4[:, :, :], i4[:]")
-def write_pages(pages: np.ndarray, x: np.ndarray, slots: np.ndarray) -> None:
+@compiled_op(f"{PAGES}, f4[:, :, :], i4[:], i8")
+def write_pages(pages: np.ndarray, x: np.ndarray, slots: np.ndarray, finite: int) -> None:
     for row, slot in enumerate(slots):
         assert slot < pages.shape[0] * pages.shape[1], "a slot is outside the cache"
         if slot >= 0:
             entry = pages[slot // pages.shape[1], slot % pages.shape[1]]
             for head in range(x.shape[1]):
                 for i in range(x.shape[2]):
-                    entry[head, i] = x[row, head, i]
+                    number = x[row, head, i]
+                    entry[head, i] = 0 if finite and not np.isfinite(number) else number

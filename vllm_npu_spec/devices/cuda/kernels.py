@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_npu_spec.devices.cuda import experts, flash, int8, rowwise, sampling
 from vllm_npu_spec.devices.cuda.attention import CudaAttention
 from vllm_npu_spec.devices.kernels import Kernels, PagedAttention
+from vllm_npu_spec.devices.reference import finite
 from vllm_npu_spec.devices.span import Layout, Span
 
 
@@ -33,7 +34,7 @@ class CudaKernels(Kernels):
     def causal_attention(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float
     ) -> tuple[Tensor, Tensor]:
-        return self._attention(query, key, value, layout, layout.lens, scale, causal=True)
+        return self._attention(query, key, finite(value), layout, layout.lens, scale, causal=True)
 
     def full_attention(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float

@@ -114,11 +114,14 @@ def rope(
 @triton.jit
 def _copy_heads(
     source: tl.tensor, source_head: tl.tensor, target: tl.tensor,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, FINITE: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     at = tl.program_id(1) * TILE + tl.arange(0, TILE)
     live = at < HEADS * WIDTH
-    tl.store(target + at, tl.load(source + at // WIDTH * source_head + at % WIDTH, live), live)
+    x = tl.load(source + at // WIDTH * source_head + at % WIDTH, live).to(tl.float32)
+    if FINITE:
+        x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
+    tl.store(target + at, x, live)
 
 
 @triton.jit
@@ -126,13 +129,15 @@ def _write_kv(
     key: tl.tensor, k_token: tl.tensor, k_head: tl.tensor,
     value: tl.tensor, v_token: tl.tensor, v_head: tl.tensor,
     keys: tl.tensor, k_slot: tl.tensor, values: tl.tensor, v_slot: tl.tensor, slots: tl.tensor,
-    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TILE: tl.constexpr,
+    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, MLA: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:
-        _copy_heads(key + token * k_token, k_head, keys + slot * k_slot, HEADS, K, TILE)
-        _copy_heads(value + token * v_token, v_head, values + slot * v_slot, HEADS, V, TILE)
+        _copy_heads(key + token * k_token, k_head, keys + slot * k_slot, HEADS, K, MLA, TILE)
+        _copy_heads(
+            value + token * v_token, v_head, values + slot * v_slot, HEADS, V, not MLA, TILE
+        )
 
 
 def write_kv(key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
@@ -140,5 +145,5 @@ def write_kv(key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
     heads, widths = key.shape[1], (key.shape[2], value.shape[2])
     _write_kv[len(slots), triton.cdiv(heads * max(widths), TILE)](
         *_as_heads(key), *_as_heads(value), keys, keys.stride(0), values, values.stride(0),
-        slots.contiguous(), heads, *widths, TILE,
+        slots.contiguous(), heads, *widths, cache.is_latent, TILE,
     )  # fmt: skip
