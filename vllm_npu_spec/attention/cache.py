@@ -96,9 +96,10 @@ class Cache:
         return list(self.named_pages().values())
 
     def zero_blocks(self, blocks: list[int]) -> None:
+        """On Ascend, `index_fill_` would copy the whole tensor."""
         index = self.device.upload(np.array(blocks))
         for pages in self.paged_tensors():
-            pages.index_fill_(0, index, 0)
+            pages.index_copy_(0, index, pages.new_zeros(len(blocks), *pages.shape[1:]))
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         source, target = self.device.upload(np.array(pairs).T.copy())
