@@ -148,6 +148,8 @@ class Worker(WorkerBase):
         """Only takes in the changes. The step needs the grammar's masks, which come next."""
         if self._profiler:
             self._profiler.step()
+        if self._connector:
+            self._connector.handle_preemptions(scheduler_output)
         if self._stale:
             self._stale.clear(scheduler_output)
         if scheduler_output.new_block_ids_to_zero:

@@ -252,6 +252,8 @@ def test_a_side_channel_that_is_taken_is_an_error():
         ({"kv_connector": "LMCacheConnectorV1"}, "per-layer hook"),
         ({"kv_connector_module_path": "mine"}, "connector mine."),
         ({"kv_connector_extra_config": {"transfer_mode": "push"}}, "transfer_mode"),
+        ({"kv_connector_extra_config": {"transfer_mode": "layerwise"}}, "transfer_mode"),
+        ({"enable_kv_checksum": True}, "enable_kv_checksum"),
     ],
 )
 def test_refusals(fields, message):

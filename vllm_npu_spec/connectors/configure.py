@@ -8,6 +8,8 @@ from vllm_npu_spec.devices.interface import Device
 
 # Each connector's transport: the name of its package, of its extra, and of its module here.
 TRANSPORTS = {"NixlConnector": "nixl", "MooncakeConnector": "mooncake"}
+# The default of each, and the only one that moves whole requests at the decoder's call.
+TRANSFER_MODES = {"NixlConnector": "pull", "MooncakeConnector": "request"}
 VLLM_ASCEND_NAMES = ("MooncakeConnectorV1", "MooncakeHybridConnector", "MooncakeLayerwiseConnector")
 
 
@@ -54,8 +56,10 @@ def _check_name(transfer: KVTransferConfig, device: Device) -> None:
 def _check_options(transfer: KVTransferConfig, device: Device) -> None:
     extra = transfer.kv_connector_extra_config
     staged = transfer.kv_buffer_device == "cpu" != device.binding.device_type
+    mode = TRANSFER_MODES[transfer.kv_connector]
     options = {
-        "transfer_mode": extra.get("transfer_mode", "pull") != "pull",
+        "transfer_mode": extra.get("transfer_mode", mode) != mode,
+        "enable_kv_checksum": transfer.enable_kv_checksum,
         "bidirectional_kv_xfer": extra.get("bidirectional_kv_xfer"),
         "custom_mem_pool": extra.get("custom_mem_pool"),
         "enable_permute_local_kv": transfer.enable_permute_local_kv,

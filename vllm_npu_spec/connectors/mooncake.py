@@ -4,7 +4,7 @@ import copy
 from typing import Annotated, Any
 
 import msgspec
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_connector as stock
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.transfer.backend import MemoryRegion
 from vllm.v1.request import Request, RequestStatus
@@ -47,23 +47,12 @@ class MooncakeWorker(stock.MooncakeConnectorWorker):
         self._handle_failed_recv(pull_metas, list(pull_metas), reason)
 
 
-class StockWithWorker(stock.MooncakeConnector):
-    """vLLM's constructor has no hook for the class of its worker."""
-
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        if role == KVConnectorRole.SCHEDULER:
-            super().__init__(vllm_config, role, kv_cache_config)
-            return
-        KVConnectorBase_V1.__init__(self, vllm_config, role, kv_cache_config)
-        self.engine_id = vllm_config.kv_transfer_config.engine_id
-        self.connector_scheduler = None
-        self.connector_worker = MooncakeWorker(vllm_config, self.engine_id, kv_cache_config)
-
-
-class MooncakeConnector(CheckedParams, StockWithWorker):
+class MooncakeConnector(CheckedParams, stock.MooncakeBaseConnector):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._kv_role = vllm_config.kv_transfer_config.kv_role
+        if role == KVConnectorRole.WORKER:
+            self.connector_worker = MooncakeWorker(vllm_config, self.engine_id, kv_cache_config)
 
     def checked(self, params: dict[str, Any], request: Request) -> dict[str, Any]:
         for flag, fields, wrong_role in (

@@ -43,11 +43,12 @@ def connect(
         for name, view in views.items()
     }
     (group,) = planned.kv_cache_groups
-    shown = replace(planned, kv_cache_groups=[replace(group, kv_cache_specs=specs)])
+    group = replace(group, kv_cache_specs=specs)
+    shown = replace(planned, kv_cache_groups=[group], global_kv_cache_groups=(group,))
     config = _without_layers(config)
     with set_current_vllm_config(config):
         ensure_kv_transfer_initialized(config, shown)
-        return ActiveKVConnector(config, views)
+        return ActiveKVConnector(config, shown, views, None)  # Only checksums use the stream.
 
 
 def _without_layers(config: VllmConfig) -> VllmConfig:
