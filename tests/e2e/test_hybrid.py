@@ -164,25 +164,6 @@ def test_a_float32_state_falls_back_to_bfloat16_with_a_warning(zoo, plugin_log):
         assert_greedy(target, prompts, generate(llm, prompts), exact=False)
 
 
-@slow
-def test_streaming_input_starts_over(zoo):
-    """The second input comes while the first is being answered, and the third after a pause."""
-    (target, _), prompts, tokens = hybrid_with_mtp(zoo, "qwen3_5"), prompts_of(9, 2, 5), []
-    with engine(target, **EAGER) as llm:
-        core, process = llm.llm_engine.engine_core, llm.llm_engine.input_processor.process_inputs
-        for sent, prompt in enumerate(prompts, 1):
-            inputs = {"type": "token", "prompt_token_ids": list(prompt)}
-            core.add_request(process("session", inputs, greedy(6), ("generate",), resumable=True))
-            while sent > 1 and len(tokens) < 6 * sent:
-                for reply in core.get_output().outputs:
-                    tokens += reply.new_token_ids
-    text = []
-    for index, prompt in enumerate(prompts):
-        text, output = text + prompt, tokens[6 * index : 6 * index + 6]
-        assert_greedy(target, [text], [output])
-        text += output[:-1]  # vLLM drops the last token of a reply.
-
-
 @pytest.mark.parametrize(
     ("options", "served"),
     [

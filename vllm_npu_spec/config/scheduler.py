@@ -1,31 +1,30 @@
-"""What the plugin adds to vLLM's scheduler."""
+"""Add the plugin's handling of streaming input to whichever scheduler vLLM would use."""
 
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import SchedulerConfig, VllmConfig
+
+
+class SessionSchedulerConfig(SchedulerConfig):
+    """Setting `scheduler_cls` instead would displace the user's, and make vLLM warn at start-up."""
+
+    def get_scheduler_cls(self) -> Any:
+        from vllm.v1.core.sched.scheduler import Scheduler
+
+        from vllm_npu_spec.config.sessions import Sessions
+
+        chosen = super().get_scheduler_cls()
+        if not (isinstance(chosen, type) and issubclass(chosen, Scheduler)):
+            raise ValueError(
+                f"vllm-npu-spec cannot serve streaming input with --scheduler-cls "
+                f"{self.scheduler_cls}. Give a subclass of vLLM's Scheduler or AsyncScheduler."
+            )
+        return type(chosen.__name__, (Sessions, chosen), {})
 
 
 def configure_scheduler(config: VllmConfig) -> None:
-    if config.model_config.is_hybrid and config.scheduler_config.scheduler_cls is None:
-        config.scheduler_config.scheduler_cls = f"{__name__}.make_scheduler"
-
-
-def make_scheduler(vllm_config: VllmConfig, **options: Any) -> Any:
-    """vLLM's scheduler, but a session of streaming input starts over with each new input.
-
-    vLLM would go on from the session's last token, which accepted drafts or a step that was
-    launched ahead may have taken the state beyond.
-    """
-    from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-    from vllm.v1.core.sched.scheduler import Scheduler
-
-    base: Any = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
-
-    class RestartingScheduler(base):
-        def _update_request_as_session(self, session: Any, update: Any) -> bool:
-            if updated := super()._update_request_as_session(session, update):
-                self._free_request_blocks(session)
-                session.num_computed_tokens = 0
-            return updated
-
-    return RestartingScheduler(vllm_config=vllm_config, **options)
+    if not isinstance(config.scheduler_config, SessionSchedulerConfig):
+        # A copy, as the constructor would derive and log the limits a second time.
+        extended = object.__new__(SessionSchedulerConfig)
+        vars(extended).update(vars(config.scheduler_config))
+        config.scheduler_config = extended

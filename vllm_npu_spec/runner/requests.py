@@ -18,6 +18,7 @@ class Requests(dict[str, Request]):
 
     def update_from(self, schedule: SchedulerOutput) -> None:
         # A preempted request comes back as a new one, with its output so far in its prefill.
+        # A session of streaming input is listed as preempted after each answer.
         for request_id in sorted({*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())}):
             self._remove(request_id)
         blocks = [(self._admit(new), new.block_ids[0]) for new in schedule.scheduled_new_reqs]
@@ -42,7 +43,6 @@ class Requests(dict[str, Request]):
         return complete
 
     def _admit(self, new: NewRequestData) -> Request:
-        self._remove(new.req_id)  # Streaming input sends a request again, with a longer prompt.
         rows = self.step.rows
         request = self[new.req_id] = rows.admit(
             new.sampling_params, new.prefill_token_ids, new.prompt_len, new.num_computed_tokens
