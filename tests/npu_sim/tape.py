@@ -19,6 +19,8 @@ from tests.npu_sim.ai_cores import leaves_ai_cores
 from tests.npu_sim.errors import CaptureError, require
 from tests.npu_sim.tensors import map_leaves, storage_id, tensors_in, written_by
 
+_ZEROS = {"zeros", "new_zeros", "zeros_like", "zero_"}
+
 
 def _geometry(tensor: torch.Tensor) -> tuple:
     return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -65,6 +67,7 @@ class Tape(TorchDispatchMode):
         self._claim = claim
         self._steps: list[_Step] = []
         self._made: dict[int, StorageWeakRef] = {}  # a weak reference keeps the id from reuse
+        self._zeroed: set[int] = set()  # storages
         self._undo: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._in_operator = False
 
@@ -128,7 +131,14 @@ class Tape(TorchDispatchMode):
         fresh = {i: t for i, t in enumerate(tensors_in(result)) if storage_id(t) not in inputs}
         if not (fresh or written):
             return result
+        if op._opname in _ZEROS:
+            self._zeroed.update(map(storage_id, written or fresh.values()))
         if task := self._claim(op, args, kwargs):
+            require(
+                storage_id(kwargs["workspace"]) not in self._zeroed,
+                "the workspace is zeroed in the capture, and so in each replay; allocate it before",
+                CaptureError,
+            )
             self._steps.append(_Step(task))
             return result
         step = _Step(run, *map_leaves(self._hold, [args, kwargs]))

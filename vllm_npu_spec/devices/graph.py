@@ -26,10 +26,13 @@ class Workspace:
     def take(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     ) -> Tensor:
-        """A tensor that begins at the start of its storage. The caller must keep it alive."""
+        """A tensor that begins at the start of its storage. The caller must keep it alive.
+
+        It is not zeroed, as a capture would record that and repeat it in each replay.
+        """
         size, flat = math.prod(shape), self._tensors.get((name, dtype))
         if flat is None or flat.numel() < size:
-            flat = self._tensors[name, dtype] = torch.zeros(size, dtype=dtype, device=device)
+            flat = self._tensors[name, dtype] = torch.empty(size, dtype=dtype, device=device)
         return flat[:size].view(shape)
 
 
@@ -39,6 +42,7 @@ class GraphParams:
 
     workspace: Workspace
     tasks: list[Any] = field(default_factory=list)  # calls whose host arguments a replay renews
+    warm_up: bool = False  # the pass only allocates the workspace, and nothing is recorded
 
 
 RoleParams = Mapping[Role, GraphParams]
@@ -54,7 +58,7 @@ class Graph(ABC):
     def capture(self, work: Callable[[RoleParams], Result]) -> Result:
         """Record `work(self.params)`. Each replay refills the tensors that it returns.
 
-        `work` may also be run as a warm-up, with no params.
+        `work` may also be run as a warm-up, with no params or with ones that say so.
         """
 
     @abstractmethod

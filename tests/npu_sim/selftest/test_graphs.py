@@ -14,7 +14,7 @@ attention = torch_npu.npu_fused_infer_attention_score_v2
 class Step:
     """Two attention calls in a row, captured as tasks."""
 
-    def __init__(self):
+    def __init__(self, zero_in_capture=False):
         self.x = torch.randn(2, 2, 64)
         self.result = torch.zeros(2, 2, 64)
         self.cache = torch.randn(2, 128, 64)
@@ -33,6 +33,8 @@ class Step:
         )
         self.graph, self.updater, self.tasks = torch.npu.NPUGraph(), torch.npu.Stream(), []
         with torch.npu.graph(self.graph):
+            if zero_in_capture:
+                self.workspace = torch.zeros_like(self.workspace)
             self.result.copy_(self._capture(self._capture(self.x * 0.5) + 1))
 
     def _call(self, query, out, length, **changes):
@@ -198,6 +200,11 @@ def test_the_workspace_is_checked(step):
         step.run(5, workspace=step.workspace[:-1])
     with pytest.raises(errors.LimitError, match="start its storage"):
         step.run(5, workspace=step.workspace.repeat(2)[1:])
+
+
+def test_a_workspace_that_each_replay_would_zero_is_refused():
+    with pytest.raises(errors.CaptureError, match="workspace is zeroed in the capture"):
+        Step(zero_in_capture=True)
 
 
 def test_lists_are_frozen_outside_a_task(step):

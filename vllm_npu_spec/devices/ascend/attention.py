@@ -155,7 +155,10 @@ class AscendAttention(PagedAttention):
                 *tensors, actual_seq_kvlen=kv_lens, workspace=workspace, out=[out, lse], **options
             )
 
-        params.tasks.append(Task(launch, self._kv_lens))
+        if params.warm_up:
+            launch(self._kv_lens())
+        else:
+            params.tasks.append(Task(launch, self._kv_lens))
         return out, lse
 
     def _spread(self, name: str, query: Tensor) -> Tensor:
@@ -163,6 +166,8 @@ class AscendAttention(PagedAttention):
         params, shape = self.span.params, (self._row_ends[-1], *query.shape[1:])
         if params is not None:
             rows = params.workspace.take(name, shape, query.dtype, query.device)
+            if params.warm_up:  # No query is ever put in some of the rows.
+                rows.zero_()
         elif self._places is not None:
             rows = query.new_zeros(shape)
         else:

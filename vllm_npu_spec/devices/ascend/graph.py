@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch_npu import npu
@@ -41,7 +42,9 @@ class AclGraph(Graph):
         self._replay_blocks = os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1"
 
     def capture(self, work: Callable[[RoleParams], Result]) -> Result:
-        work({})  # Operators and collectives set themselves up on first use.
+        # Operators and collectives set themselves up on first use. Allocated now, the workspaces
+        # also stay out of the graphs' pool, where other operators' results would overwrite them.
+        work({role: replace(each, warm_up=True) for role, each in self.params.items()})
         with npu.graph(self._graph, pool=self._pool):
             result = work(self.params)
         self._tasks: list[Task] = [task for role in ROLES for task in self.params[role].tasks]
