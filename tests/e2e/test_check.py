@@ -4,13 +4,18 @@ import json
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import npu_sim
+from tests.e2e.engine import DEVICE
 from vllm_npu_spec.cli.check.catalogue import PROBES
 from vllm_npu_spec.cli.check.supervisor import SOUND
+from vllm_npu_spec.devices import get_device
 
 COMMAND = [str(Path(sys.executable).with_name("vllm-npu-spec")), "check"]
 ATTENTION = "npu_fused_infer_attention_score_v2"
@@ -89,6 +94,31 @@ def test_a_wrong_kernel_fails_its_row_alone():
     assert (status, not_passed(rows)) == (1, {"swiglu": "fail", "shared_blocks": "fail"})
     assert "in eager mode" in rows["swiglu"]["detail"]
     assert "--no-enable-prefix-caching" in rows["shared_blocks"]["way_out"]
+
+
+class CountsIn32Bits(TorchDispatchMode):
+    """An indexed write whose offset wraps round."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.index_copy_.default:
+            target, dim, index, source = args
+            args = target, dim, index % (2**31 // target.stride(dim)), source
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.skipif(DEVICE != "npu-sim", reason="the fault is planted in the rig")
+@pytest.mark.parametrize(
+    ("group", "small", "large"),
+    [("cache", "overlapping_views", "large_pool"), ("delta", "delta_prefill", "large_states")],
+)
+def test_a_write_that_counts_in_32_bits_is_caught(group, small, large):
+    get_device().open(0)
+    probes = import_module(f"vllm_npu_spec.cli.check.probes.{group}")
+    getattr(probes, large)()
+    with CountsIn32Bits():
+        getattr(probes, small)()
+        with pytest.raises(AssertionError, match="in eager mode"):
+            getattr(probes, large)()
 
 
 @pytest.mark.slow

@@ -1,12 +1,16 @@
-"""The device's gated delta rule against transformers', on inputs that random models lack."""
+"""The gated delta rule on inputs that random models lack, and the precision of its state."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
+from vllm import EngineArgs
 
-from tests.e2e.engine import DEVICE
+from tests import npu_sim
+from tests.e2e.engine import DEVICE, assert_greedy, engine, generate, greedy, prompts_of, worker_of
+from tests.models.hybrid import hybrid_with_mtp
+from vllm_npu_spec.attention.delta import kept_per_row
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.delta import DeltaInputs
 from vllm_npu_spec.devices.span import Layout
@@ -48,3 +52,57 @@ def test_a_nan_in_a_rejected_draft_reaches_neither_the_state_nor_earlier_tokens(
     for tensor in inputs:
         tensor[standing:] = torch.nan
     assert_rule_holds(inputs, 1, standing)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("num_decodes", [0, 1])
+def test_a_float32_state_keeps_what_16_bits_would_round_away(dtype, num_decodes):
+    """These tokens write nothing, and each takes 0.01% off the state."""
+    device, before = get_device(), torch.rand(SCRATCH + 1, 1, 8, 16) + 1
+    device.open(0)
+    query, key, value, g, beta = repeating(4)
+    inputs = DeltaInputs(
+        *(x.to(dtype) for x in (query, key, value)), g - 1e-4, (beta * 0).to(dtype)
+    )
+    layout, states = Layout.of([4], torch.from_numpy), before.clone()
+    rule = device.kernels.plan_delta(layout, num_decodes, torch.tensor([PLACE]), SCRATCH)
+    rule(states, inputs)
+    rule.commit(torch.tensor([3]))
+    assert_close(states[PLACE], before[PLACE] * inputs.g.sum().exp(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "kept"),
+    [
+        ("qwen3_5", {"dtype": "float16"}, torch.float32),
+        ("qwen3_next", {"dtype": "bfloat16"}, torch.float32),  # Its config asks for nothing.
+        ("qwen3_next", {"dtype": "float16"}, torch.float32),
+        ("qwen3_next", {"mamba_cache_dtype": "bfloat16"}, torch.bfloat16),
+        ("qwen3_5", {"mamba_ssm_cache_dtype": "float16"}, torch.float16),
+    ],
+)
+def test_the_state_has_16_bits_only_on_request(zoo, family, options, kept):
+    config = EngineArgs(hybrid_with_mtp(zoo, family)[0].path, **options).create_engine_config()
+    assert kept_per_row(config)["states"].dtype is kept
+
+
+@pytest.mark.parametrize(
+    ("dtype", "asked", "kept"),
+    [
+        ("bfloat16", "auto", torch.float32),
+        pytest.param("float16", "auto", torch.float32, marks=pytest.mark.slow),
+        pytest.param("bfloat16", "bfloat16", torch.bfloat16, marks=pytest.mark.slow),
+        pytest.param("float16", "bfloat16", torch.bfloat16, marks=pytest.mark.slow),
+    ],
+)
+def test_a_half_precision_engine_keeps_the_state_as_asked(zoo, dtype, asked, kept):
+    def fused_calls():
+        return npu_sim.stats()["calls"].get("npu_recurrent_gated_delta_rule", 0)
+
+    (target, _), prompts, before = hybrid_with_mtp(zoo, "qwen3_5"), prompts_of(3, 70), fused_calls()
+    spec = {"method": "mtp", "num_speculative_tokens": 2}
+    with engine(target, spec, [2], dtype=dtype, mamba_ssm_cache_dtype=asked) as llm:
+        states = worker_of(llm).runner.step.target.state.layers["delta_state"].state["states"]
+        assert states.dtype is kept
+        assert_greedy(target, prompts, generate(llm, prompts, greedy(8)), exact=False)
+    assert (fused_calls() > before) == (DEVICE == "npu-sim" and dtype == asked)

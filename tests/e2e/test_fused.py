@@ -60,9 +60,7 @@ def test_with_fused_off_no_fused_operator_runs_and_tokens_and_drafts_stay(zoo):
 
 
 @on_the_rig
-@pytest.mark.parametrize(
-    ("operator", "name"), [*FUSED.items(), ("npu_grouped_matmul", "split_linear")]
-)
+@pytest.mark.parametrize(("operator", "name"), FUSED.items())
 def test_a_wrong_fused_operator_fails_a_probe_that_names_the_setting(monkeypatch, operator, name):
     get_device().load()
     get_device().open(0)

@@ -19,7 +19,7 @@ from vllm_npu_spec.log import logger
 
 
 def kept_per_row(config: VllmConfig) -> dict[str, PerRow]:
-    """On one rank, in the dtype that the checkpoint or the flags ask for."""
+    """On one rank."""
     text, cache = config.model_config.hf_text_config, config.cache_config
     dtype, k = config.model_config.dtype, config.num_speculative_tokens
     ranks, layers = config.parallel_config.tensor_parallel_size, text.layer_types
@@ -29,8 +29,9 @@ def kept_per_row(config: VllmConfig) -> dict[str, PerRow]:
         2 * key_heads * key_size + heads * value_size,
         layers.count("linear_attention"),
     )
+    # Float32 unless the checkpoint or a flag asks otherwise: each step adds its rounding to it.
     _, state_dtype = MambaStateDtypeCalculator.gated_delta_net_state_dtype(
-        dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
+        torch.float32, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
     )
     return {
         # `DeltaRule` wants a place for each token of a decode, which only a shallow model lacks.
@@ -68,15 +69,6 @@ class DeltaState(nn.Module, Stateful):
         super().__init__()
         self.per_row = kept = kept_per_row(config)
         self.num_taps = config.model_config.hf_text_config.linear_conv_kernel_dim
-        asked = kept["states"].dtype
-        dtype = get_device().kernels.delta_state_dtype(asked, config.model_config.dtype)
-        kept["states"] = kept["states"]._replace(dtype=dtype)
-        if dtype.itemsize < asked.itemsize:
-            logger.warning(
-                "The recurrent state is kept in %s, as this device's fused operators refuse %s. "
-                "npu_spec.fused: false keeps it as asked, on slower operators.",
-                *(str(each).removeprefix("torch.") for each in (dtype, asked)),
-            )
         size, requests = bytes_per_row(kept), config.scheduler_config.max_num_seqs
         logger.info(
             "Recurrent state takes %.2f GiB: %.1f MiB for each of %d requests (--max-num-seqs).",

@@ -136,10 +136,6 @@ class Kernels:
     def plan_delta(self, layout: Layout, decodes: int, places: Tensor, scratch: int) -> DeltaRule:
         return DeltaRule(layout, decodes, places, scratch)
 
-    def delta_state_dtype(self, asked: torch.dtype, model: torch.dtype) -> torch.dtype:
-        """The nearest that `plan_delta` can work on, beside inputs of the `model`'s dtype."""
-        return asked
-
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         """Reads. Store [T, KV heads, width] at `slots` [T] int32, skipping slots of -1."""
         reference.write_kv(key, value, *cache, slots)

@@ -56,6 +56,10 @@ class Meter:
         weights = size(named[_WEIGHT_OF[name]]) if name in _WEIGHT_OF else 0
         return Traffic(size(read) + size(result, written), weights)
 
+    def _index_fill_(self, named: dict, result) -> Traffic:
+        """On Atlas A2 and A3, CANN copies the whole tensor."""
+        return Traffic(size(named["index"]) + 2 * size(result))
+
     def _npu_fused_infer_attention_score_v2(self, named: dict, result) -> Traffic:
         """The mask is left out: the kernel reads a tile of it, whatever the lengths."""
         keys = named["key"], named["value"], named["key_rope"]
@@ -116,9 +120,6 @@ class Meter:
         return Traffic(weights + scales + self._local(x, rows), weights)
 
     def _npu_grouped_matmul(self, named: dict, result) -> Traffic:
-        if named["group_type"] == -1:
-            weights = size(named["weight"])
-            return Traffic(weights + size(named["x"], result), weights=weights)
         x, rows = named["x"][0], (named["per_token_scale"], result)
         return self._grouped(x, named["weight"], named["scale"], rows)
 
@@ -136,7 +137,7 @@ def _places_written(name: str, named: dict) -> int | None:
     target: Tensor = named.get("self")
     if name.startswith("scatter"):
         return named["index"].numel()
-    if name in ("index_copy_", "index_add_", "index_fill_"):
+    if name in ("index_copy_", "index_add_"):
         return named["index"].numel() * target.numel() // max(target.shape[named["dim"]], 1)
     if name in ("index_put_", "_index_put_impl_"):
         places = tuple(slice(None) if index is None else index for index in named["indices"])

@@ -1,19 +1,15 @@
-"""The gated delta rule, token by token, for both of its operators.
-
-The chunk operator's page asks for g of at least -1, which real models pass by far. That is not
-enforced here; `vllm-npu-spec check` tries it on a card.
-"""
+"""The gated delta rule, token by token."""
 
 import torch
 
-from tests.npu_sim.errors import require
+from tests.npu_sim.errors import LimitError, require
 from tests.npu_sim.kernels.registry import kernel, require_contiguous
 from tests.npu_sim.state import STATE
 
-MOST_TOKENS = 8
+MOST_TOKENS, MOST_HEADS, MOST_SIZE = 8, 256, 512
 
 
-def _check(query, key, value, state, beta, g, lens, scale, most_heads, most_size):
+def _check(query, key, value, state, beta, g, lens, scale):
     given = all(x is not None for x in (state, beta, lens, scale))
     require(given, "needs a state, beta, actual_seq_lengths and scale")
     dtypes = {x.dtype for x in (query, key, value, state, beta)}
@@ -22,9 +18,9 @@ def _check(query, key, value, state, beta, g, lens, scale, most_heads, most_size
     (tokens, key_heads, key_size), (_, heads, size) = key.shape, value.shape
     require(len(value) == tokens > 0, "query, key and value must have the same tokens")
     require(
-        heads <= most_heads and heads % key_heads == 0, f"Nv: up to {most_heads}, Nk divides it"
+        heads <= MOST_HEADS and heads % key_heads == 0, f"Nv: up to {MOST_HEADS}, Nk divides it"
     )
-    require(max(key_size, size) <= most_size, f"Dk and Dv must be at most {most_size}")
+    require(max(key_size, size) <= MOST_SIZE, f"Dk and Dv must be at most {MOST_SIZE}")
     require(state.shape[1:] == (heads, size, key_size), "a state must be [Nv, Dv, Dk]")
     require(beta.shape == (tokens, heads), "beta must be [T, Nv]")
     require(g is None or (g.dtype, g.shape) == (torch.float32, beta.shape), "g: float32 [T, Nv]")
@@ -63,7 +59,7 @@ def recurrent_gated_delta_rule(
     Of several writes to one place the last stands here. On a card, any may.
     """
     lens, places, accepted = actual_seq_lengths, ssm_state_indices, num_accepted_tokens
-    _check(query, key, value, state, beta, g, lens, scale, most_heads=256, most_size=512)
+    _check(query, key, value, state, beta, g, lens, scale)
     require_contiguous(state=state)
     require(len(state) >= len(value), "the state must have at least T places")
     fits = places is not None and (places.dtype, places.shape) == (torch.int32, value.shape[:1])
@@ -88,17 +84,4 @@ def recurrent_gated_delta_rule(
 
 @kernel("npu_chunk_gated_delta_rule")
 def chunk_gated_delta_rule(query, key, value, beta, initial_state, actual_seq_lengths, scale, g):
-    lens = actual_seq_lengths
-    _check(query, key, value, initial_state, beta, g, lens, scale, most_heads=64, most_size=128)
-    require(len(initial_state) == len(lens), "initial_state must have a state for each request")
-    output, final = value.new_zeros(value.shape), initial_state.clone()
-    if STATE.capture or value.is_meta:
-        return output, final
-    require(not (torch.cat([query, key]).abs() > 1).any(), "query and key must be normalised")
-    step = _stepper(query, key, value, beta, g, scale, output)
-    for request, tokens in enumerate(_requests(lens, len(value))):
-        current = initial_state[request].float()
-        for t in tokens:
-            current = step(current, t)
-        final[request] = current
-    return output, final
+    raise LimitError("CANN 9.1's source does not show it for Atlas A2 or A3; use plain operators")

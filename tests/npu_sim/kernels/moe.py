@@ -136,13 +136,13 @@ def _group_bounds(group_list, group_list_type, groups, rows):
     return bounds
 
 
-def _check_int4(x, weight, scale, correction, scale_shape):
+def _check_int4(x, weight, scale, correction):
     """CANN's A8W4. A scale for each channel, and K in 64s, are from its source and its users."""
     experts, k, n = len(weight), weight.shape[1], weight.shape[2] * 8
     require(x.dtype == torch.int8, "int4 weights, eight in an int32, need an int8 x")
     require(weight.is_contiguous(), "int4 weights cannot be transposed")
     require(k % 64 == 0 and n % 64 == 0, "int4 weights in NZ need K and N in multiples of 64")
-    shape = (experts, *scale_shape, n)
+    shape = (experts, 1, n)
     fits = scale is not None and (scale.dtype, scale.shape) == (torch.int64, shape)
     require(fits, f"int4 weights need an int64 scale {list(shape)}")
     fits = correction is not None and correction.dtype == torch.float32
@@ -155,22 +155,6 @@ def _int4_product(x, weight, scale, correction):
     values = (fields - 16 * (fields > 7)).flatten(1)
     factors = scale.flatten().view(torch.float32)[::2]
     return (int8_product(x.int() - 8, values) * factors + correction).float()
-
-
-def _separate_products(inputs, weights, group_list, split_item):
-    require(split_item in (0, 1) and group_list is None, "needs split_item 0 or 1, no group_list")
-    require(len(inputs) == len(weights) <= 128, "needs a weight for each x, and at most 128")
-    require_floats(*inputs, *weights)
-    alike = all(w.is_contiguous() for w in weights) or all(w.T.is_contiguous() for w in weights)
-    require(alike, "the weights must all be transposed, or none")
-    for x, weight in zip(inputs, weights, strict=True):
-        require_contiguous(x=x)
-        fits = x.dim() == weight.dim() == 2 and x.shape[1] == len(weight)
-        require(fits, "needs x [M, K] and weight [K, N]")
-        require(max(weight.shape) < 65536, "K and N must be below 65536")
-    if inputs[0].is_meta:
-        return None
-    return [(x.float() @ w.float()).to(x.dtype) for x, w in zip(inputs, weights, strict=True)]
 
 
 @kernel("npu_grouped_matmul")
@@ -186,10 +170,11 @@ def grouped_matmul(
     group_list_type,
     output_dtype,
 ):
-    if group_type == -1:
-        plain = not (bias or scale or per_token_scale) and output_dtype is None
-        require(plain, "npu-sim models group_type -1 only for floats, without a bias")
-        return _separate_products(x, weight, group_list, split_item)
+    require(
+        group_type != -1,
+        "separate products run in tiles of 256 columns with no split of K, which leaves cores "
+        "idle at a projection's sizes; use one matmul",
+    )
     x, weight = _only(x, "x"), _only(weight, "weight")
     scale, per_token = _only(scale, "scale"), _only(per_token_scale, "per_token_scale")
     require(split_item in (2, 3) and group_type == 0, "needs split_item 2 or 3 and group_type 0")
@@ -205,7 +190,7 @@ def grouped_matmul(
         fits = (per_token.dtype, per_token.shape) == (torch.float32, x.shape[:1])
         require(fits, "per_token_scale must be float32 [M]")
     if int4:
-        _check_int4(x, weight, scale, bias, scale_shape=[1])
+        _check_int4(x, weight, scale, bias)
         require(x.shape[1] <= 18432, "int4 weights need K of at most 18432")
         require(group_list_type == 1 or len(weight) == 1, "int4 reads group_list as counts")
         require(per_token is not None, "int4 weights need a per_token_scale")
@@ -241,30 +226,26 @@ def grouped_matmul_swiglu_quant(
     x, weight, weight_scale, x_scale, group_list, weight_assist_matrix, group_list_type
 ):
     weight, weight_scale = _only(weight, "weight"), _only(weight_scale, "weight_scale")
-    assist, int4 = _only(weight_assist_matrix, "weight_assist_matrix"), weight.dtype == torch.int32
+    require(
+        weight.dtype != torch.int32,
+        "CANN takes int4 weights in NZ for four times their size, and goes out of bounds; "
+        "use npu_grouped_matmul",
+    )
     fits = x.dim() == 2 and weight.dim() == 3 and x.shape[1] == weight.shape[1]
     require(fits, "needs x [M, K] and weight [E, K, N]")
-    experts, k, n = *weight.shape[:2], weight.shape[2] * (8 if int4 else 1)
+    experts, k, n = weight.shape
     require(k < 65536 and n <= 10240 and n % 2 == 0, "needs K below 65536 and an even N to 10240")
-    if int4:
-        _check_int4(x, weight, weight_scale, assist, scale_shape=[])
-        require(k < 20000, "int4 weights need K below 20000")
-    else:
-        require(x.dtype == weight.dtype == torch.int8, "x and weight must be int8")
-        require(assist is None, "weight_assist_matrix is only for int4 weights")
-        fits = (weight_scale.dtype, weight_scale.shape) == (torch.float32, (experts, n))
-        require(fits, "weight_scale must be float32 [E, N]")
+    require(x.dtype == weight.dtype == torch.int8, "x and weight must be int8")
+    require(not weight_assist_matrix, "weight_assist_matrix is only for int4 weights")
+    fits = (weight_scale.dtype, weight_scale.shape) == (torch.float32, (experts, n))
+    require(fits, "weight_scale must be float32 [E, N]")
     fits = (x_scale.dtype, x_scale.shape) == (torch.float32, x.shape[:1])
     require(fits, "x_scale must be float32 [M]")
     bounds = _group_bounds(group_list, group_list_type, experts, len(x))
     rows, scales = _garbage(x, len(x), n // 2), _garbage(x_scale, len(x))
     for expert, (start, end) in enumerate(bounds):
         if start < end:
-            operands, scale = (x[start:end], weight[expert]), weight_scale[expert]
-            if int4:
-                y = _int4_product(*operands, scale, assist[expert])
-            else:
-                y = int8_product(*operands).float() * scale
+            y = int8_product(x[start:end], weight[expert]).float() * weight_scale[expert]
             gate, up = (y * x_scale[start:end, None]).chunk(2, -1)
             rows[start:end], scales[start:end] = dynamic_quant(F.silu(gate) * up, None)
     return rows, scales

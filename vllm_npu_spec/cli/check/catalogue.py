@@ -28,6 +28,7 @@ NO_SPARSE = "DeepSeek-V3.2 and GLM-5 cannot run here."
 NO_MOE = "MoE models cannot run here."
 NO_INT8 = "Use a checkpoint that is not quantized."
 NO_INT4 = "Use a checkpoint in W8A8 or in floats."
+NO_HYBRID = "Serve no hybrid model."
 NO_DRAFTS = "Serve without --speculative-config."
 NO_DCP = "Serve without --decode-context-parallel-size."
 NO_FUSED = (
@@ -113,6 +114,13 @@ PROBES = (
         "caches may be overlapping views of one pool",
         needs=("write_kv", *PAGED),
     ),
+    Probe(
+        "cache",
+        "large_pool",
+        "the last pages of a pool of over 2^31 elements",
+        "Serve with --kv-cache-memory-bytes 4G, or less.",
+        ("write_kv", *PAGED, "overlapping_views"),
+    ),
     Probe("attention", "event_order", "back-to-back replays keep their lengths", NO_GRAPHS, PAGED),
     Probe("sparse", "indexer", "the indexer selects the best keys, and pads with -1", NO_SPARSE),
     Probe("sparse", "sparse_attention", "MLA over selected keys", NO_SPARSE, ("indexer",)),
@@ -137,19 +145,23 @@ PROBES = (
         NO_FUSED,
         ("indexer", "sparse_attention"),
     ),
-    Probe("delta", "delta_rollback", "hybrid models' state after accepted drafts", NO_FUSED),
-    Probe("delta", "delta_prefill", "their state after a prompt, with fast decay", NO_FUSED),
-    Probe("delta", "delta_float32_state", "their state in float32", NO_FUSED, ("delta_rollback",)),
-    Probe("delta", "wide_heads", "grouped heads of size 256", "Serve no hybrid model.", PAGED),
-    Probe("delta", "plain_delta", "all that with npu_spec.fused off", "Serve no hybrid model."),
+    Probe("delta", "delta_prefill", "hybrid models' state after a prompt", NO_HYBRID),
+    Probe("delta", "delta_rollback", "their state after accepted drafts", NO_HYBRID),
+    Probe("delta", "delta_half_state", "the same, if it is asked for in 16 bits", NO_FUSED),
+    Probe(
+        "delta",
+        "large_states",
+        "the last of states that have over 2^31 elements",
+        "Lower --max-num-seqs, until the log gives recurrent state under 4 GiB.",
+        ("delta_rollback", "delta_half_state"),
+    ),
+    Probe("delta", "wide_heads", "grouped heads of size 256", NO_HYBRID, PAGED),
     Probe("fused", "attention_output", "attention fills the layer's output", NO_FUSED, PAGED),
-    Probe("fused", "split_linear", "queries, keys and values from one matmul", NO_FUSED),
     Probe("fused", "absorbed_mla", "MLA decode with its matmuls by head", NO_FUSED, ("mla",)),
     Probe("fused", "latent_rope", "MLA's interleaved rope", NO_FUSED),
     Probe("fused", "latent_store", "MLA's norm, rope and KV write in one", NO_FUSED),
     Probe("fused", "attention_merge", "the merge of a prefill with its history", NO_FUSED),
     Probe("fused", "swiglu_experts", "W8A8 experts with SwiGLU in their matmul", NO_FUSED),
-    Probe("fused", "swiglu_int4", "W4A8 experts with SwiGLU in their matmul", NO_FUSED),
     Probe("fused", "static_norm", "RMS norm with static int8 output", NO_FUSED),
     Probe("fused", "dynamic_norm", "RMS norm with dynamic int8 output", NO_FUSED),
     Probe(

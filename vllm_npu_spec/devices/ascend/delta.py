@@ -1,6 +1,9 @@
-"""The gated delta rule on torch_npu's two operators.
+"""Decodes of the gated delta rule on torch_npu's operator, for a state in bfloat16.
 
-The recurrent one works in place. Each token names a place: the operator starts from the place of
+A float32 state takes the plain rule, and so do all prompts: CANN 9.1's source shows no operator
+for them on Atlas A2 and A3.
+
+The operator works in place. Each token names a place: the operator starts from the place of
 token `num_accepted_tokens`, and writes the state after each token to that token's place. Here one
 token of a request names its state and all others the scratch place, so a request needs one state
 however many drafts it has.
@@ -15,7 +18,7 @@ from torch import Tensor
 from vllm_npu_spec.devices.delta import DeltaInputs, DeltaRule
 from vllm_npu_spec.devices.span import Layout
 
-# Beyond these limits of the operators, the plain rule runs.
+# Beyond these limits of the operator, the plain rule runs.
 MAX_RECURRENT_TOKENS = 8
 MAX_HEADS, MAX_HEAD_SIZE = 64, 128
 
@@ -23,8 +26,11 @@ MAX_HEADS, MAX_HEAD_SIZE = 64, 128
 class AscendDeltaRule(DeltaRule):
     def __init__(self, layout: Layout, num_decodes: int, places: Tensor, scratch: int) -> None:
         super().__init__(layout, num_decodes, places, scratch)
-        self._lens = layout.lens.int()
         self._verified: list[tuple[Tensor, DeltaInputs]] = []
+
+    @cached_property
+    def _lens(self) -> Tensor:
+        return self.layout.lens[: self.num_decodes].int()
 
     @cached_property
     def _first_tokens(self) -> Tensor:
@@ -37,12 +43,12 @@ class AscendDeltaRule(DeltaRule):
 
     def verify(self, states: Tensor, inputs: DeltaInputs) -> Tensor:
         """A decode's first token always stands, so the state goes that far at once."""
-        if self.width > MAX_RECURRENT_TOKENS or not _fits(states):
+        if self.width > MAX_RECURRENT_TOKENS or not _fits(states, inputs):
             return super().verify(states, inputs)
-        inputs = _as_taken(inputs)
+        inputs = DeltaInputs(*(x.contiguous() for x in inputs))
         if self.width > 1:
             self._verified.append((states, inputs))
-        return _recurrent(states, inputs, self._lens[: self.num_decodes], self._first_tokens)
+        return _recurrent(states, inputs, self._lens, self._first_tokens)
 
     def commit(self, last: Tensor) -> None:
         """Run the drafts again, and keep the state after the last accepted one.
@@ -61,49 +67,11 @@ class AscendDeltaRule(DeltaRule):
             states, inputs = self._verified.pop()
             _recurrent(states, inputs.part(1), lens, places, start)
 
-    def prefill(self, states: Tensor, inputs: DeltaInputs) -> Tensor:
-        if not _fits(states):
-            return super().prefill(states, inputs)
-        query, key, value, g, beta = _as_taken(inputs)
-        output, final = torch_npu.npu_chunk_gated_delta_rule(
-            query,
-            key,
-            value,
-            beta=beta,
-            # On Atlas A2 and A3, this operator has no float32 state.
-            initial_state=states.index_select(0, self.prompt_places).to(value.dtype),
-            actual_seq_lengths=self._lens[self.num_decodes :],
-            scale=key.shape[-1] ** -0.5,
-            g=g,
-        )
-        states.index_copy_(0, self.prompt_places, final.to(states.dtype))
-        return output
 
-
-def state_dtype(asked: torch.dtype, model: torch.dtype, device: torch.device) -> torch.dtype:
-    """torch-npu documents only a bfloat16 state. Some CANN releases also take float32, so try."""
-    if asked is not torch.float32:
-        return torch.bfloat16
-    vector = torch.zeros(1, 1, MAX_HEAD_SIZE, dtype=model, device=device)
-    inputs = DeltaInputs(vector, vector, vector, vector[..., 0].float(), vector[..., 0])
-    states = vector.new_zeros((1, 1, MAX_HEAD_SIZE, MAX_HEAD_SIZE), dtype=asked)
-    place = vector.new_zeros(1, dtype=torch.int32)
-    try:
-        _recurrent(states, _as_taken(inputs), place + 1, place)
-    except RuntimeError:
-        return torch.bfloat16
-    return asked
-
-
-def _fits(states: Tensor) -> bool:
-    return states.shape[1] <= MAX_HEADS and max(states.shape[2:]) <= MAX_HEAD_SIZE
-
-
-def _as_taken(inputs: DeltaInputs) -> DeltaInputs:
-    """The operators have no float16."""
-    return DeltaInputs(
-        *((x.bfloat16() if x.dtype is torch.float16 else x).contiguous() for x in inputs)
-    )
+def _fits(states: Tensor, inputs: DeltaInputs) -> bool:
+    """The operator has one dtype for the state and the inputs, which cannot be float16."""
+    same_dtype = states.dtype == inputs.value.dtype != torch.float16
+    return same_dtype and states.shape[1] <= MAX_HEADS and max(states.shape[2:]) <= MAX_HEAD_SIZE
 
 
 def _recurrent(

@@ -114,13 +114,7 @@ class GroupedInt8:
     def gated(self, x: Quantized, counts: Tensor) -> Quantized:
         """With SwiGLU. The operator's first version wants running sums, which routing lacks."""
         rows, steps = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
-            x.values,
-            [self.values],
-            [self.scale],
-            x.steps,
-            counts,
-            weight_assist_matrix=self.correction,
-            group_list_type=1,
+            x.values, [self.values], [self.scale], x.steps, counts, group_list_type=1
         )
         return Quantized(rows, steps, x.dtype)
 
@@ -141,7 +135,9 @@ def pack_experts(gate_up: Int8Weight, down: Int8Weight, share: Share) -> Experts
         (GroupedInt4 if weight.packed else GroupedInt8)(weight)
         for weight in map(int4.widen_if_unfit, (gate_up, down))
     )
-    if not share.fused or gate_up.scale.shape[1] > MAX_FUSED_GATE_UP:
+    # The matmul with SwiGLU takes 4-bit weights for four times their size, and goes out of bounds.
+    can_fuse = not isinstance(first, GroupedInt4) and gate_up.scale.shape[1] <= MAX_FUSED_GATE_UP
+    if not (share.fused and can_fuse):
         return grouped_experts(first, second, share)
 
     def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:

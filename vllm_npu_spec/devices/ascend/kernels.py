@@ -1,7 +1,5 @@
 """The kernel interface on torch_npu's operators."""
 
-from collections.abc import Sequence
-
 import torch
 import torch_npu
 from torch import Tensor
@@ -14,7 +12,7 @@ from vllm_npu_spec.devices.ascend.attention import (
     dense_attention,
     merge,
 )
-from vllm_npu_spec.devices.ascend.delta import AscendDeltaRule, state_dtype
+from vllm_npu_spec.devices.ascend.delta import AscendDeltaRule
 from vllm_npu_spec.devices.ascend.experts import Share, fused_route, grouped_experts, grouped_linear
 from vllm_npu_spec.devices.ascend.latents import FusedLatents
 from vllm_npu_spec.devices.ascend.sparse import AscendSparse, FusedSparse
@@ -29,12 +27,9 @@ from vllm_npu_spec.devices.kernels import (
     Latents,
     PagedAttention,
     Routing,
-    SplitLinear,
 )
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
 from vllm_npu_spec.devices.sparse import SparseAttention
-
-UNGROUPED = -1  # the `group_type` of a matmul whose inputs and outputs are separate tensors
 
 
 class AscendKernels(Kernels):
@@ -58,9 +53,6 @@ class AscendKernels(Kernels):
 
     def plan_delta(self, layout: Layout, decodes: int, places: Tensor, scratch: int) -> DeltaRule:
         return (AscendDeltaRule if self.fused else DeltaRule)(layout, decodes, places, scratch)
-
-    def delta_state_dtype(self, asked: torch.dtype, model: torch.dtype) -> torch.dtype:
-        return state_dtype(asked, model, self._mask.device) if self.fused else asked
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         # Slack rows reach past a request's keys, into what a block's last owner left. A masked
@@ -121,14 +113,6 @@ class AscendKernels(Kernels):
             head,
             mrope_section=[0, 0, 0],
             rotary_mode="half" if neox else "interleave",
-        )
-
-    def pack_split_linear(self, weights: Sequence[Tensor]) -> SplitLinear | None:
-        if not self.fused:
-            return None
-        columns = [weight.T for weight in weights]
-        return lambda x: torch_npu.npu_grouped_matmul(
-            [x.contiguous()] * len(columns), columns, split_item=0, group_type=UNGROUPED
         )
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ from tests.processes import ROOT
 
 GIB = 1 << 30
 QWEN = ["vllm", "serve", str(MODELS / "Qwen3-32B")]
+RECURRENT = "npu_recurrent_gated_delta_rule"
 DEPLOYMENT = (ROOT / "docs" / "deployment.md").read_text()
 
 
@@ -66,7 +67,7 @@ def test_qwen3_32b_with_eagle3_at_tp4(tmp_path, capsys, monkeypatch):
     assert memory["peaks"]["serving"] <= memory["allowed"] < memory["card"] == 64 * GIB
 
     assert (decode["requests"], decode["tokens"], decode["task_updates"]) == (16, 64, 3 + 3)
-    assert decode["launches_a_layer"] == 14
+    assert decode["launches_a_layer"] == 15
     assert decode["collectives_a_layer"] == 2 and launches_of(decode, "npu_swiglu") == 3 + 3
     assert decode["sampler_passes"] == pytest.approx(0.5, abs=0.01)  # an argmax of 16-bit logits
     assert 1 < decode["bytes"] / sum(decode["floor"].values()) < 1.15
@@ -102,14 +103,16 @@ def test_mla_is_profiled_within_its_length_and_its_trial_cache():
 
 
 @pytest.mark.parametrize(
-    ("page", "model", "operator", "calls", "updates"),
+    ("page", "model", "more", "operator", "calls", "updates"),
     [
-        ("sparse", "GLM-5", "npu_sparse_flash_attention", 4 + 3, 0),
-        ("hybrid", "Qwen3.5-27B", "npu_recurrent_gated_delta_rule", 2 * 3, 1 + 3),
+        ("sparse", "GLM-5", [], "npu_sparse_flash_attention", 4 + 3, 0),
+        ("hybrid", "Qwen3.5-27B", [], RECURRENT, 0, 1 + 3),  # Its state stays in float32.
+        ("hybrid", "Qwen3.5-27B", ["--mamba-ssm-cache-dtype", "bfloat16"], RECURRENT, 2 * 3, 1 + 3),
     ],
 )
-def test_a_familys_documented_launch(page, model, operator, calls, updates):
+def test_a_familys_documented_launch(page, model, more, operator, calls, updates):
     ((serve, _, *flags),) = commands_in((ROOT / "docs" / f"{page}.md").read_text(), "vllm")
+    flags += more
     flags += ["--max-num-seqs", "2", "-cc", '{"decode_cudagraph_capture_request_sizes": [2]}']
     decode = run("--layers 4 --context 300", ["vllm", serve, str(MODELS / model), *flags])["decode"]
     assert (launches_of(decode, operator), decode["task_updates"]) == (calls, updates)

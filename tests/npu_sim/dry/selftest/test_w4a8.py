@@ -19,5 +19,6 @@ def test_kimi_k25_keeps_its_experts_in_four_bits(monkeypatch):
     a_layer = 384 // 16 * 3 * 7168 * 2048 // 2  # The first layer is dense.
     assert memory["split"]["routed experts"] == pytest.approx(3 * a_layer, rel=0.01)
     assert memory["peaks"]["serving"] <= memory["allowed"]
-    assert launches_of(decode, "npu_grouped_matmul_swiglu_quant_v2") == 3
+    assert launches_of(decode, "npu_grouped_matmul_swiglu_quant_v2") == 0
+    assert launches_of(decode, "npu_grouped_matmul") == 2 * 3
     assert decode["off_ai_cores"] == report["prefill"]["off_ai_cores"] == []

@@ -21,12 +21,23 @@ EXACT = DTYPE is torch.float32
 # Of a row's length. Rounding to bfloat16 costs up to 1%; one key too many costs over 10%.
 TOLERANCE = 1e-4 if EXACT else 0.03
 REFERENCE = Kernels()
+LARGE = 1 << 31  # elements: a kernel that counts in int32 goes wrong from here on
 
 torch.manual_seed(0)
 
 
 def randn(*shape: int, scale: float = 1.0) -> Tensor:
     return (torch.randn(shape) * scale).to(DTYPE)
+
+
+def large_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """For a tensor of over `LARGE` elements."""
+    if DEVICE.name == "cpu":
+        raise NotApplicable("only a card's kernels may count in 32 bits")
+    try:
+        return torch.empty(shape, dtype=dtype, device=DEVICE.torch_device)
+    except torch.OutOfMemoryError:
+        raise NotApplicable("the card has too little free memory for so large a tensor") from None
 
 
 def on_device(tree: Any) -> Any:

@@ -9,10 +9,11 @@ from torch import Tensor
 from vllm_npu_spec.cli.check.probes.compare import (
     DEVICE,
     DTYPE,
+    LARGE,
     compare,
     in_float32,
+    large_empty,
     on_device,
-    plain_operators,
     randn,
     remark,
 )
@@ -48,13 +49,17 @@ def _by_definition(state: Tensor, inputs: DeltaInputs, last: int) -> tuple[Tenso
 
 
 def _check(
-    width: int, accepted: Sequence[int], chunks: Sequence[int], asked: torch.dtype = DTYPE
+    width: int,
+    accepted: Sequence[int],
+    chunks: Sequence[int],
+    dtype: torch.dtype = torch.float32,
+    large: bool = False,
 ) -> float | None:
     """All places but the scratch one are compared, so a stray write shows."""
     lens, last = [*[width] * len(accepted), *chunks], [*accepted, *(n - 1 for n in chunks)]
     places, inputs = torch.randperm(SCRATCH)[: len(lens)] * 2, _inputs(sum(lens))
-    states = randn(PLACES, HEADS, SIZE, SIZE, scale=0.1)
-    states = states.to(DEVICE.kernels.delta_state_dtype(asked, DTYPE))
+    states = randn(PLACES, HEADS, SIZE, SIZE, scale=0.1).to(dtype)
+    unused = LARGE // states[0].numel() if large else 0  # places before these
 
     layout, outputs, after = Layout.of(lens, DEVICE.upload), [], states.float().clone()
     for place, first, length, end in zip(places, layout.host_starts, lens, last, strict=False):
@@ -68,29 +73,38 @@ def _check(
 
     def work(_: object) -> list[Tensor]:
         # As for any layer but the first, the states begin inside their tensor.
-        own = torch.cat([states[:1], states])[1:]
-        rule = DEVICE.kernels.plan_delta(layout, len(accepted), places, SCRATCH)
+        shape = 1 + unused + PLACES, *states.shape[1:]
+        own = (large_empty(shape, dtype) if large else states.new_empty(shape))[1:]
+        own[unused:] = states
+        rule = DEVICE.kernels.plan_delta(layout, len(accepted), unused + places, unused + SCRATCH)
         output = rule(own, inputs)
         rule.commit(ends)
-        return results(output, own)
+        return results(output, own[unused:])
 
-    return compare(work, results(torch.cat(outputs), after), captured=not chunks)
+    return compare(work, results(torch.cat(outputs), after), captured=not (chunks or large))
 
 
-def delta_rollback() -> str:
-    """Many tokens write to the scratch place at once, and a commit's inputs start at an offset."""
-    return remark(_check(4, [3, 0, 1, 2, 0], []), _check(8, [0, 7, 4], []), _check(1, [0, 0], []))
+def _rollback(dtype: torch.dtype) -> str:
+    cases = (4, [3, 0, 1, 2, 0]), (8, [0, 7, 4]), (1, [0, 0])
+    return remark(*(_check(width, accepted, [], dtype) for width, accepted in cases))
 
 
 def delta_prefill() -> str:
-    return remark(_check(4, [2], [2, 64, 150]))
+    return remark(*(_check(4, [2], [2, 64, 150], dtype) for dtype in {torch.float32, DTYPE}))
 
 
-def delta_float32_state() -> str:
-    error = remark(_check(4, [3, 0, 1], [], torch.float32))
-    if DEVICE.kernels.delta_state_dtype(torch.float32, DTYPE) is torch.float32:
-        return error
-    return f"refused, so it is kept in bfloat16; {error}"
+def delta_rollback() -> str:
+    return _rollback(torch.float32)
+
+
+def delta_half_state() -> str:
+    """On Ascend, many tokens write to the scratch place at once, and a commit has an offset."""
+    return _rollback(DTYPE)
+
+
+def large_states() -> str:
+    """All requests and layers share one tensor, which is indexed as a whole."""
+    return remark(*(_check(4, [3, 1], [2], dtype, large=True) for dtype in {torch.float32, DTYPE}))
 
 
 def wide_heads() -> str:
@@ -98,8 +112,3 @@ def wide_heads() -> str:
     mixed = Requests([1, 4, 70], [130, 260, 70], heads=12, head_size=256)
     decodes = Requests([4] * 3, [130, 4, 300], slack=3, heads=12, head_size=256)
     return remark(mixed.compare(), decodes.compare())
-
-
-def plain_delta() -> str:
-    with plain_operators():
-        return remark(_check(4, [3, 0, 1], []), _check(4, [2], [2, 150]))

@@ -50,17 +50,6 @@ def attention_output() -> str:
     return remark(compare(work, lambda: fill(*requests.on_host())))
 
 
-def split_linear() -> str:
-    _require_fused()
-
-    def project(kernels: Kernels, x: Tensor, weight: Tensor) -> list[Tensor]:
-        weights = weight.split([512, 128, 128])
-        linear = kernels.pack_split_linear(weights)
-        return linear(x) if linear else [x @ part.T for part in weights]
-
-    return remark(compare_kernel(project, randn(TOKENS, 1024), randn(768, 1024, scale=1 / 32)))
-
-
 def absorbed_mla() -> str:
     _require_fused()
     # The query is a slice of the projection, and the heads need padding.
@@ -135,11 +124,6 @@ def attention_merge() -> str:
 def swiglu_experts() -> str:
     _require_fused()
     return int8.check_experts()
-
-
-def swiglu_int4() -> str:
-    _require_fused()
-    return int8.check_int4_experts()
 
 
 def _norm(*static: Tensor) -> str:

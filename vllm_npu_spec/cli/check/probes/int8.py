@@ -67,13 +67,9 @@ def int8_experts() -> str:
 
 
 def int4_experts() -> str:
-    with plain_operators():
-        return check_int4_experts()
-
-
-def check_int4_experts() -> str:
     """With 192 inputs to the second matmul: the pages promise only multiples of 256."""
-    return check_experts(random_int4_weight, (TOKENS, 2 * MANY_TOKENS), inner=192)
+    with plain_operators():
+        return check_experts(random_int4_weight, (TOKENS, 2 * MANY_TOKENS), inner=192)
 
 
 def check_experts(
