@@ -62,7 +62,6 @@ class NpuSpecPlatform(Platform):
         from vllm_npu_spec.connectors.configure import configure_connector
         from vllm_npu_spec.models.registry import family_of
         from vllm_npu_spec.spec_decode.fitting import fit_drafter
-        from vllm_npu_spec.spec_decode.overlap import configure_overlap
 
         if vllm_config.model_config is None:
             return
@@ -71,7 +70,6 @@ class NpuSpecPlatform(Platform):
             vllm_config.cache_config.block_size = _device.block_size
         family_of(vllm_config.model_config).configure(vllm_config)
         configure_scheduler(vllm_config)
-        configure_overlap(vllm_config, _device)
         configure_graphs(vllm_config, _device)
         configure_connector(vllm_config, _device)
 
@@ -79,6 +77,7 @@ class NpuSpecPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_npu_spec.config.features import check_features
         from vllm_npu_spec.config.settings import check_settings
+        from vllm_npu_spec.deciding import decide
         from vllm_npu_spec.models.checks import check_target
         from vllm_npu_spec.quantization.configure import configure_quantization
         from vllm_npu_spec.spec_decode.checks import check_drafter, check_speculation
@@ -93,6 +92,7 @@ class NpuSpecPlatform(Platform):
         check_target(vllm_config, _device)
         check_drafter(vllm_config, _device)
         configure_quantization(vllm_config)
+        decide(vllm_config, _device)
         cls._config = vllm_config
 
     @classmethod

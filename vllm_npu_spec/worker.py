@@ -33,8 +33,8 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from vllm_npu_spec.attention.stale import StaleValues
 from vllm_npu_spec.config.calls import REFUSED_METHODS, refuse
 from vllm_npu_spec.config.graphs import spare_blocks
-from vllm_npu_spec.config.settings import Settings
 from vllm_npu_spec.connectors.transfers import connect, launch_with_transfers
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.registration import register_with_vllm
@@ -71,7 +71,7 @@ class Worker(WorkerBase):
             logical = self.local_rank
         index = current_platform.logical_device_id_to_visible_device_id(logical)
         device.open(index)
-        device.use_fused(Settings.of(self.vllm_config).fused)
+        device.use_fused(Decisions.of(self.vllm_config).fused)
         self.device = device.torch_device
         register_with_vllm()
         seconds = parallel.distributed_timeout_seconds

@@ -6,9 +6,10 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "vllm_npu_spec"
 ORDER = [
-    *("cli", "__init__", "platform", "frontend", "worker", "registration", "connectors", "runner"),
+    *("cli", "__init__", "platform", "frontend", "worker", "registration", "deciding"),
+    *("connectors", "runner"),
     *("spec_decode", "sampling", "quantization", "models", "layers", "attention", "state"),
-    *("config", "devices", "log", "aliases"),
+    *("config", "devices", "decisions", "log", "aliases"),
 ]
 
 

@@ -3,6 +3,7 @@
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.config.utils import is_runtime_default
 
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
 
@@ -73,11 +74,8 @@ def captured_batch_sizes(config: VllmConfig) -> list[int]:
     return sorted({*sizes, *(n for n in (*DEFAULT_BATCH_SIZES, slots) if sizes[-1] < n <= slots)})
 
 
-def most_slots(config: VllmConfig) -> int:
-    return max([config.scheduler_config.max_num_seqs, *captured_batch_sizes(config)])
-
-
 def spare_blocks(config: VllmConfig, device: Device) -> int:
-    riding = max(captured_batch_sizes(config), default=0) * config.model_config.max_model_len
+    decisions = Decisions.of(config)
+    riding = max(decisions.graph_sizes, default=0) * config.model_config.max_model_len
     reread = min(REREAD_TOKENS, riding) // config.cache_config.block_size
-    return device.spare_blocks(most_slots(config), reread)
+    return device.spare_blocks(decisions.most_slots, reread)

@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_npu_spec.config.settings import Settings
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
 
 SAMPLES, SAMPLE_BYTES = 64, 256  # of each weight file
@@ -30,7 +30,7 @@ def terms_of(
         "dtype": str(model.dtype).removeprefix("torch."),
         # Kernels differ in the order in which they store a rotary key's elements.
         "device": device.name,
-        "fused": Settings.of(config).fused,
+        "fused": Decisions.of(config).fused,
         "block_size": config.cache_config.block_size,
         "block_bytes": block_bytes,
         # A page is [tokens, heads, width], so a connector cannot cut it by head.

@@ -8,8 +8,7 @@ from tqdm import tqdm
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import is_global_first_rank
 
-from vllm_npu_spec.config.graphs import captured_batch_sizes
-from vllm_npu_spec.config.speculation import draft_counts, overlap_slack
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.runner.graphs import CapturedGraphs, GraphKey
@@ -28,16 +27,16 @@ class Launcher:
     def __init__(self, device: Device, config: VllmConfig, step: Step) -> None:
         self.device, self.config, self.step = device, config, step
         self.graphs: CapturedGraphs[Outcome] = CapturedGraphs(device)
-        self.slack = overlap_slack(config)
-        spec = config.speculative_config
-        self.eager_drafter = bool(spec and spec.enforce_eager)
+        self.decisions = Decisions.of(config)
         self._vocab = config.model_config.get_vocab_size()
         self._decode_batches: dict[tuple[int, int], Batch] = {}
 
     def decode_batch(self, size: int, k: int) -> Batch:
         """Always the same object: a graph reads its tensors."""
         if (size, k) not in self._decode_batches:
-            self._decode_batches[size, k] = Batch.build(self.device, k, size, [], self.slack)
+            self._decode_batches[size, k] = Batch.build(
+                self.device, k, size, [], self.decisions.slack
+            )
         return self._decode_batches[size, k]
 
     def run(self, launch: Launch, variant: Variant) -> Outcome:
@@ -46,7 +45,7 @@ class Launcher:
             return self.step(batch, variant, {}, launch.drafting)
         variant = min(each for each in self._variants(batch.size, batch.k) if variant in each)
         outcome = self.graphs.replay(GraphKey(batch.size, batch.k, variant))
-        if self.eager_drafter:
+        if self.decisions.eager_drafter:
             self.step.draft(batch, variant, outcome, {}, wanted=True)
         return outcome
 
@@ -60,7 +59,7 @@ class Launcher:
 
     def graph_keys(self) -> list[GraphKey]:
         """Largest first, so that the others fit in the memory that it leaves."""
-        sizes, counts = captured_batch_sizes(self.config), draft_counts(self.config)
+        sizes, counts = self.decisions.graph_sizes, self.decisions.draft_counts
         keys = [
             GraphKey(n, k, each) for n in sizes for k in counts for each in self._variants(n, k)
         ]
@@ -69,7 +68,7 @@ class Launcher:
     def capture(self, key: GraphKey) -> None:
         batch = self.decode_batch(key.size, key.k)
         batch.fill(self.device, [], self.step.rows.padding)
-        work = self.step.verify if self.eager_drafter else self.step
+        work = self.step.verify if self.decisions.eager_drafter else self.step
         try:
             self.graphs.capture(key, partial(work, batch, key.variant))
         except RuntimeError as error:
@@ -84,7 +83,7 @@ class Launcher:
         keys = self.graph_keys()
         if not keys:
             return
-        if self.eager_drafter:
+        if self.decisions.eager_drafter:
             logger.warning(
                 "enforce_eager in the speculative config forfeits the single replay: only the "
                 "target is captured, and every draft pass is launched from Python."

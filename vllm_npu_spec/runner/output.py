@@ -20,6 +20,7 @@ class StepOutput(AsyncModelRunnerOutput):
     batch: Batch
     request_ids: list[str]  # decodes, then prefills; the padding has none
     places: list[int]  # the last slot of each
+    start_bounds: np.ndarray  # what the host took for the first position of each slot
     finishes_prompt: list[bool]  # for each prefill
     wait: Callable[[], list[np.ndarray]]  # for `Outcome.report`, and `Scores` if any were asked
     wait_for_nans: Callable[[], list[np.ndarray]] | None
@@ -31,7 +32,9 @@ class StepOutput(AsyncModelRunnerOutput):
         report, *scores = self.wait()
         batch, num_prefills = self.batch, len(self.finishes_prompt)
         decodes, num_draws = len(self.request_ids) - num_prefills, batch.sampled.num_tokens
-        verified, accepted = report[num_draws:].reshape(2, batch.num_decodes)[:, :decodes]
+        positions, drafted = np.split(report[num_draws:], [batch.size])
+        self._check_slack(positions)
+        verified, accepted = drafted.reshape(2, batch.num_decodes)[:, :decodes]
         self.observe(verified, accepted)
 
         firsts, tokens = batch.sampled.host_starts, report[:num_draws].tolist()
@@ -49,6 +52,16 @@ class StepOutput(AsyncModelRunnerOutput):
             num_drafted_tokens_per_req=drafts,
             num_verified_tokens_per_req=drafts,
         )
+
+    def _check_slack(self, positions: np.ndarray) -> None:
+        """Attention that takes its lengths from the host would have seen the wrong keys."""
+        ahead = self.start_bounds - positions[: len(self.start_bounds)]
+        if wrong := [int(n) for n in ahead if not 0 <= n <= self.batch.slack]:
+            raise RuntimeError(
+                f"The scheduler's length of a request was {wrong[0]} tokens ahead of the device's, "
+                f"outside the slack of 0 to {self.batch.slack} that the step was built for. Report "
+                "this as a bug of vllm-npu-spec, and meanwhile start with --no-async-scheduling."
+            )
 
     def _count_nans(self, starts: list[int], counts: list[int]) -> dict[str, int] | None:
         """For each request, the NaN logits behind the tokens that it emits."""

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_npu_spec.config.graphs import REREAD_TOKENS
-from vllm_npu_spec.config.settings import Settings
-from vllm_npu_spec.config.speculation import draft_counts, in_lockstep
 from vllm_npu_spec.runner.launcher import Launch, Launcher
 from vllm_npu_spec.runner.requests import Requests
 from vllm_npu_spec.runner.sync import NO_GRAPH, Demand, from_first_rank, gather_demands
@@ -42,10 +40,8 @@ class Plan:
 class Planner:
     def __init__(self, launcher: Launcher) -> None:
         self.launcher, self.config = launcher, launcher.config
-        counts, adaptive = draft_counts(self.config), Settings.of(self.config).adaptive
-        self.adaptive = AdaptiveDrafting(counts) if adaptive else None
-        self._fewest_drafts = counts[0]
-        self._lockstep = in_lockstep(self.config)
+        self.decisions = decisions = launcher.decisions
+        self.adaptive = AdaptiveDrafting(decisions.draft_counts) if decisions.adaptive else None
 
     def plan(self, schedule: SchedulerOutput, running: Requests) -> Plan:
         decodes, prefills = [], []
@@ -91,8 +87,8 @@ class Planner:
     def sync_ranks(self, own: Demand, chunks: list[int]) -> Launch:
         """Pick the batch and k. Ranks that share experts must all pick the same."""
         launcher = self.launcher
-        demands = gather_demands(own) if self._lockstep else [own]
-        k = max(self._fewest_drafts, *(demand.k for demand in demands))
+        demands = gather_demands(own) if self.decisions.lockstep else [own]
+        k = max(self.decisions.draft_counts[0], *(demand.k for demand in demands))
         if size := launcher.graphs.padded_size(max(1, *(demand.slots for demand in demands))):
             return Launch(launcher.decode_batch(size, k), replay=True)
         drafting = any(demand.drafting for demand in demands)
@@ -100,5 +96,5 @@ class Planner:
         if not any(demand.prefills for demand in demands):
             return Launch(launcher.decode_batch(requests, k), False, drafting)
         num_decodes, most = own.padded(k)[1] - len(chunks), (tokens, requests)
-        batch = Batch.build(launcher.device, k, num_decodes, chunks, launcher.slack, most)
+        batch = Batch.build(launcher.device, k, num_decodes, chunks, self.decisions.slack, most)
         return Launch(batch, False, drafting)

@@ -51,7 +51,8 @@ class Runner:
         drafts = {name: len(ids) for name, ids in schedule.scheduled_spec_decode_tokens.items()}
         if Variant.PROCESSORS in variant:
             drafts |= dict.fromkeys(self.grammars.take_masks(plan, schedule, masks), 0)
-        batch.fill(self.device, plan.slots(drafts, padding), padding)
+        slots = plan.slots(drafts, padding)
+        batch.fill(self.device, slots, padding)
 
         timed = self.planner.adaptive and not plan.chunks
         stop_timer = self.device.start_timer() if timed else None
@@ -68,6 +69,7 @@ class Runner:
             batch=batch,
             request_ids=list(plan.requests),
             places=plan.places,
+            start_bounds=np.array([slot.start_bound for slot in slots]),
             finishes_prompt=[n == plan.requests[r].prefill_left for r, n in plan.chunks.items()],
             wait=self.device.copy_out([outcome.report, *self._asked_scores(plan, outcome)]),
             wait_for_nans=None if outcome.nans is None else self.device.copy_out([outcome.nans]),

@@ -24,7 +24,8 @@ from vllm_npu_spec.state.rows import Rows
 
 
 class Outcome(NamedTuple):
-    report: Tensor  # [N + 2 D] int64, for the host: tokens, drafts verified, drafts accepted
+    # [N + B + 2 D] int64, for the host: tokens, first positions, drafts verified, drafts accepted
+    report: Tensor
     scores: Scores | None
     nans: Tensor | None  # [N] int32: NaN logits of each draw, if they are counted
     verified: Verified
@@ -75,7 +76,8 @@ class Step:
         if Variant.PROCESSORS in variant:
             following = Draws(emitting, verified.computed + 1, last_draw, batch.k, self.rows.tokens)
             self.sampler.commit(emitting[owner], tokens, offset <= last_draw[owner], following)
-        return Outcome(torch.cat([tokens, limit, accepted]), scores, nans, verified, emitting)
+        report = torch.cat([tokens, start, limit, accepted])
+        return Outcome(report, scores, nans, verified, emitting)
 
     def draft(
         self, batch: Batch, variant: Variant, outcome: Outcome, params: RoleParams, wanted: bool

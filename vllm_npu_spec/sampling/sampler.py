@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 
-from vllm_npu_spec.config.graphs import most_slots
 from vllm_npu_spec.config.requests import can_end_thinking
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.devices.sampling import scale_and_cut
 from vllm_npu_spec.sampling.bad_words import BadWords
@@ -29,7 +29,7 @@ class Sampler:
         seed = f"{model.seed}/{config.parallel_config.data_parallel_index}"
         self.choice = Choice(device, num_rows, vocab, seed)
         self.grammar = Grammar(
-            device, num_rows, most_slots(config), vocab, config.num_speculative_tokens
+            device, num_rows, Decisions.of(config).most_slots, vocab, config.num_speculative_tokens
         )
         self.logprobs = Logprobs(device, num_rows, model)
         self.penalties = Penalties(device, num_rows, vocab)

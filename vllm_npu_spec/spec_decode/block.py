@@ -7,8 +7,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
-from vllm_npu_spec.config.graphs import most_slots
-from vllm_npu_spec.config.speculation import draft_counts
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.devices.span import Layout
 from vllm_npu_spec.models.block_heads import setting
@@ -70,10 +69,11 @@ class BlockProposer(Proposer):
         self.forward = Forward(self.model, "draft", config, rows)
         self._mask_token = setting(spec.draft_model_config, "mask_token_id")
         anchor_rows = int(not spec.speculator_config.sample_from_anchor)  # which predict nothing
+        decisions = Decisions.of(config)
         # By k. A graph cannot upload a layout, so each batch takes the start of one of these.
         self._layouts = {
-            k: Layout.of([anchor_rows + k] * most_slots(config), rows.device.upload)
-            for k in draft_counts(config)
+            k: Layout.of([anchor_rows + k] * decisions.most_slots, rows.device.upload)
+            for k in decisions.draft_counts
             if k
         }
 

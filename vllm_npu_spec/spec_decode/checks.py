@@ -4,8 +4,6 @@ from dataclasses import MISSING, fields
 
 from vllm.config import SpeculativeConfig, VllmConfig
 
-from vllm_npu_spec.config.settings import Settings
-from vllm_npu_spec.config.speculation import in_lockstep
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.models.checks import check_shape
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
@@ -66,11 +64,6 @@ def check_speculation(config: VllmConfig, device: Device) -> None:
             raise _refusal(field.name, "Remove it")
     if spec.rejection_sample_method not in ("standard", "synthetic"):
         raise _refusal(f"rejection_sample_method={spec.rejection_sample_method!r}", "Remove it")
-    if Settings.of(config).adaptive and in_lockstep(config):
-        raise ValueError(
-            "npu_spec.adaptive does not work for an MoE model under data parallelism, whose ranks "
-            "must draft alike. Turn it off, and choose one num_speculative_tokens."
-        )
 
 
 def check_drafter(config: VllmConfig, device: Device) -> None:

@@ -73,7 +73,8 @@ class AscendAttention(PagedAttention):
         self._places: Tensor | None = None  # [T]: each query's row
         if slack:
             bounds = torch.maximum(span.kv_bounds.device(), layout.lens + slack)
-            skipped = slack - (bounds - span.kv_lens)
+            # A length outside its slack stays within the rows, and raises when the step is read.
+            skipped = (slack - (bounds - span.kv_lens)).clamp(0, slack)
             first_rows = layout.starts[:-1] + skipped
             self._places = first_rows[layout.owner] + layout.owner * slack + layout.offset
 

@@ -1,0 +1,30 @@
+"""What the engine will do, decided once in the front end from the target and the drafter together.
+
+The scheduler and every worker must agree on these, so they read this record and derive nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+# The record travels on vLLM's scheduler config. Each engine has its own, and every copy of the
+# engine's config that vLLM makes for a drafter or a worker keeps it.
+ATTRIBUTE = "npu_spec_decisions"
+
+
+@dataclass(frozen=True)
+class Decisions:
+    draft_counts: tuple[int, ...]  # the values of k that a step may use, rising; each has graphs
+    adaptive: bool  # The workers pick among them from measured step times.
+    # How far the scheduler's lengths may be ahead of the device's, since it counts the drafts of
+    # unread steps as accepted. 0 without async scheduling.
+    slack: int
+    graph_sizes: tuple[int, ...]  # in slots, rising; empty without graphs
+    most_slots: int  # in any batch
+    eager_drafter: bool  # Only the target is captured.
+    lockstep: bool  # Data-parallel ranks share their experts, and so step together.
+    fused: bool  # The device uses its fused operators.
+
+    @staticmethod
+    def of(config: Any) -> "Decisions":
+        """Of the engine that this `VllmConfig` belongs to."""
+        return getattr(config.scheduler_config, ATTRIBUTE)
