@@ -32,6 +32,10 @@ def leaves_ai_cores(op, args, kwargs) -> str | None:
             return f"an int64 index_put of over {_MOST_INT64_PUTS} indices; use index_copy_"
     if name in ("pad", "constant_pad_nd", "scatter_add") and source.dtype == torch.int64:
         return f"an int64 {name.replace('constant_pad_nd', 'pad')}; use int32 or float32"
+    if name == "flip" and source.dtype == torch.bfloat16:
+        return "a flip of bfloat16; use index_select"
+    if name == "masked_fill" and source.dtype == torch.int64:
+        return "an int64 masked_fill; use where"
     if name == "cumsum" and _sum_dtype(op, args, kwargs) == torch.int64:
         return "an int64 cumsum; pass dtype=torch.int32, or use float32"
     if name in ("sort", "argsort", "msort") and not source.is_floating_point():

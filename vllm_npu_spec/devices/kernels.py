@@ -4,7 +4,7 @@ A device overrides what it has better code for. It must override those that read
 host (marked "reads"), as they cannot be captured. T counts tokens and H query heads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -22,7 +22,6 @@ from vllm_npu_spec.devices.span import KVCache, Layout, Span
 from vllm_npu_spec.devices.sparse import SparseAttention
 
 Linear = Callable[[Tensor, Tensor | None], Tensor]  # (input [T, in], bias) -> [T, out]
-SplitLinear = Callable[[Tensor], list[Tensor]]  # [T, in] -> a contiguous [T, out] for each weight
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # (input [T, hidden], weights, ids) -> same
 Int8Norm = Callable[[Tensor, Tensor], tuple[Quantized, Tensor]]  # as `add_rms_norm`
 Attended = tuple[Tensor, Tensor]  # output [T, H, width], log-sum-exp [T, H] float32
@@ -205,10 +204,6 @@ class Kernels:
     def pack_linear(self, weight: Tensor) -> Linear:
         """Take over a float weight [out, in], in whatever form multiplies fastest."""
         return lambda x, bias: F.linear(x, weight, bias)
-
-    def pack_split_linear(self, weights: Sequence[Tensor]) -> SplitLinear | None:
-        """Several float weights [out, in] in one launch, if slices of one product are costly."""
-        return None
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Return expert weights (float32) and ids (int32), each [T, top_k]."""

@@ -12,7 +12,6 @@ from vllm_npu_spec.attention.stateful import stateful_layers
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.layers.packing import fuse_norms, pack_weights
 from vllm_npu_spec.models.checks import is_listed
-from vllm_npu_spec.models.qkv import split_projections
 from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.models.standard import check_layers
 from vllm_npu_spec.quantization.rotation import fold_rotation
@@ -61,7 +60,6 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
         if spec.method in HEADS or is_listed(spec.draft_model_config):
             fuse_norms(proposer.model)
         models.append(proposer.model)
-    split_projections(device.kernels, models)
     pack_weights(device.kernels, models, config.model_config)
 
     synthetic = spec and spec.rejection_sample_method == "synthetic"

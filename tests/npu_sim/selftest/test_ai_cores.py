@@ -26,6 +26,15 @@ CASES = {
         lambda x, i: x[0].scatter_add_(0, i, i),
         lambda x, i: x[0].int().scatter_add_(0, i, i.int()),
     ),
+    "flip of bfloat16": (
+        lambda x, i: x.bfloat16().flip(0),
+        lambda x, i: x.bfloat16().index_select(0, i),
+    ),
+    "int64 masked_fill": (lambda x, i: x.masked_fill(x > 0, 1), lambda x, i: x.where(x <= 0, 1)),
+    "an int64 masked_fill": (
+        lambda x, i: x.masked_fill_(x > 0, 1),
+        lambda x, i: x.int().masked_fill_(x > 0, 1),
+    ),
     "integer sort": (lambda x, i: i.int().argsort(), lambda x, i: i.float().argsort()),
     "vocabulary": (
         lambda x, i: x.float().scatter(-1, x, x.float()),

@@ -1,5 +1,7 @@
 """What the dry device counts for single operators, against sums worked out here."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -43,6 +45,25 @@ def test_a_lookup_and_an_indexed_write_count_only_their_rows(device):
     table[index] = F.embedding(index, table)
     table.index_copy_(0, index, table[index])
     assert [size for _, size in moved(device)] == [40 + 2 * 5 * 128] * 4
+
+
+def test_index_fill_counts_the_whole_tensor(device):
+    table = empty(100_000, 64).index_fill_(0, empty(5, dtype=torch.int64), 0)
+    assert moved(device) == [("index_fill_", 40 + 2 * table.nbytes)]
+
+
+def test_zeroing_a_block_moves_only_its_pages(device):
+    from vllm_npu_spec.attention.cache import Cache
+    from vllm_npu_spec.attention.stateful import Pages
+    from vllm_npu_spec.devices import get_device
+
+    get_device().open(0)
+    layer = SimpleNamespace(per_row={}, pages=Pages(2, {"key": 128, "value": 128}))
+    cache = Cache(get_device(), {"layer": layer}, 1, 128, torch.bfloat16)
+    cache.allocate(1000, 0)
+    moved(device)
+    cache.zero_blocks([7])
+    assert cache.nbytes(1) <= sum(size for _, size in moved(device)) < cache.nbytes(4)
 
 
 def test_a_grouped_matmul_reads_the_experts_that_tokens_are_expected_to_choose(device):
