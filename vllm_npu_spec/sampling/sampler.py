@@ -35,7 +35,7 @@ class Sampler:
         self.penalties = Penalties(device, num_rows, vocab)
         self.thinking: ThinkingBudget | None = None
         if can_end_thinking(config):
-            self.thinking = ThinkingBudget(device, num_rows, config.reasoning_config)
+            self.thinking = ThinkingBudget(device, num_rows, config, self.grammar)
         self._processors: tuple[Bias | BadWords | MinTokens | Penalties | ThinkingBudget, ...] = (
             Bias(device, num_rows, vocab),
             BadWords(device, num_rows, vocab),
