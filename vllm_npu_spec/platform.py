@@ -44,7 +44,8 @@ class NpuSpecPlatform(Platform):
                 ending = "vllm_npu_spec.frontend.shutdown.EndOpenRequests"
                 explain_failures()
                 media = "vllm_npu_spec.config.media.ExplainMedia"
-                parser.set_defaults(middleware=[*middleware, ending, guard, media])
+                prefills = "vllm_npu_spec.frontend.prefills.PrefillsWithoutLogprobs"
+                parser.set_defaults(middleware=[*middleware, prefills, ending, guard, media])
             return
         from vllm_npu_spec.config.features import check_vllm_version
 

@@ -1,23 +1,42 @@
 """Prefillers and decoders in this process, with the test as their router."""
 
 import os
+import subprocess
+import sys
 import time
 import uuid
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import count
 from unittest.mock import patch
 
-import psutil
+import pytest
 from vllm import envs
 from vllm.distributed.kv_transfer import kv_transfer_state
 
-from tests.e2e.drafts import read_rows, submit
-from tests.e2e.engine import assert_greedy, engine, greedy, stats_of
+from tests.e2e.drafts import read_rows
+from tests.e2e.engine import DEVICE, DTYPE, assert_greedy, engine, greedy, stats_of
 from tests.e2e.server import free_port
+from tests.processes import ROOT
 from vllm_npu_spec.devices import get_device
 
 MOONCAKE = os.environ.get("TEST_CONNECTOR") == "mooncake"
 PATIENCE = 120  # seconds, after which a wait counts as a hang
+NAMES = (f"transfer-{number}" for number in count())
+
+
+def run_on_mooncake(*selection):
+    """Run those tests in a child. With REQUIRE_MOONCAKE set, as in .ci/run, it is never skipped."""
+    loads = subprocess.run([sys.executable, "-c", "import mooncake.engine"], capture_output=True)
+    if loads.returncode:
+        give_up = pytest.fail if os.environ.get("REQUIRE_MOONCAKE") else pytest.skip
+        reason = loads.stderr.decode().splitlines()[-1]
+        give_up(f"needs the dependency group mooncake-tcp and its system libraries: {reason}")
+    command = [sys.executable, "-m", "pytest", *selection, "-m", "", "--device", DEVICE, "-q"]
+    command += ["--dtype", DTYPE, "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
+    env = os.environ | {"TEST_CONNECTOR": "mooncake"}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:]
 
 
 def transfer_config(role, policy="fail", lease=10 * PATIENCE):
@@ -35,9 +54,6 @@ def transfer_config(role, policy="fail", lease=10 * PATIENCE):
 
 
 def loopback_environment():
-    if MOONCAKE:  # It listens on every interface, and has no setting for that.
-        interfaces = {name for name, state in psutil.net_if_stats().items() if state.isup}
-        assert interfaces == {"lo"}, "Mooncake's tests need a network namespace of their own"
     return {
         "UCX_NET_DEVICES": "lo",
         "UCX_MODULES": "^ib",  # With the host's RDMA drivers too, NIXL crashes as Python exits.
@@ -67,25 +83,27 @@ class Side:
         self.llm, self.engine_id, self.env, self.results = llm, engine_id, env, {}
         self.scheduler = llm.llm_engine.engine_core.engine_core.scheduler
 
-    def submit(self, prompt, transfer, params):
-        params = params.clone()
+    def submit(self, prompt, transfer, params, salt=None):
+        name, params = next(NAMES), params.clone()
         params.extra_args = {"kv_transfer_params": transfer}
-        return submit(self.llm, prompt, params)
+        inputs = {"prompt_token_ids": prompt} | ({"cache_salt": salt} if salt else {})
+        self.llm.llm_engine.add_request(name, inputs, params)
+        return name
 
     def step(self):
         for output in self.llm.llm_engine.step():
             if output.finished:
                 self.results[output.request_id] = output
 
-    def prefill(self, prompt, params=None):
+    def prefill(self, prompt, params=None, salt=None):
         """Return the decoder's `kv_transfer_params`."""
         first, second = route(self.engine_id, self.env)
-        name = self.submit(prompt, first, params or greedy(1))
+        name = self.submit(prompt, first, params or greedy(1), salt)
         step_until(lambda: name in self.results, self)
         return second(self.results[name].kv_transfer_params)
 
-    def decode(self, prompt, transfer, *peers, params=None):
-        name = self.submit(prompt, transfer, params or greedy())
+    def decode(self, prompt, transfer, *peers, params=None, salt=None):
+        name = self.submit(prompt, transfer, params or greedy(), salt)
         step_until(lambda: name in self.results, self, *peers)
         return self.results[name].outputs[0]
 
@@ -137,6 +155,15 @@ def step_until(done, *sides):
 
 def assert_blocks_return(*sides):
     step_until(lambda: not any(each.holds_blocks() for each in sides), *sides)
+
+
+def assert_load_fails(prefiller, decoder, target, prompt, transfer, **options):
+    """Under the policy `fail`. A plain request then shows that the decoder kept none of it."""
+    output = decoder.decode(prompt, transfer, prefiller, **options)
+    assert (list(output.token_ids), output.finish_reason) == ([], "error")
+    assert_blocks_return(prefiller, decoder)
+    output = decoder.decode(prompt, None, params=greedy(4), **options)
+    assert_greedy(target, [prompt], [list(output.token_ids)])
 
 
 def assert_only_replays(stats, before=None):

@@ -2,9 +2,7 @@
 
 import json
 import os
-import shutil
 import socket
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +16,12 @@ import pytest
 from tests.e2e.disaggregated import (
     MOONCAKE,
     assert_blocks_return,
+    assert_load_fails,
     assert_only_replays,
     disaggregate,
     loopback_environment,
     route,
+    run_on_mooncake,
     side,
     step_until,
     transfer_config,
@@ -46,8 +46,8 @@ on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="npu-sim has these on Moonca
 on_cpu_or_mooncake = pytest.mark.skipif(
     DEVICE == "npu-sim" and not MOONCAKE, reason="npu-sim has these on Mooncake"
 )
+EXAMPLE = "examples/smollm2-135m-eagle3"
 LENGTHS = 5, BLOCK + 3, 2 * BLOCK + 9
-PRIVATE_NETWORK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def assert_served(zoo, target, prefiller, decoder, seed, family="deepseek"):
@@ -57,6 +57,8 @@ def assert_served(zoo, target, prefiller, decoder, seed, family="deepseek"):
     assert_only_replays(stats_of(decoder.llm), before)
     assert sum(step.accepted for step in decoder.llm.steps) > 10
     assert_acceptance_is_due(decoder.llm.steps, good_drafter_logits(zoo, family))
+    prompt, other = prompts_of(LENGTHS[-1], LENGTHS[-1], seed=seed + 10)
+    assert_load_fails(prefiller, decoder, target, prompt, prefiller.prefill(other))
 
 
 @on_cpu_or_mooncake
@@ -180,6 +182,25 @@ def free_ports(count):
             return first
 
 
+def leaves(tree):
+    if isinstance(tree, dict):
+        tree = sorted(item for item in tree.items() if item[1] is not None)
+    if isinstance(tree, list | tuple):
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    return [tree]
+
+
+def choices_of(server, fields):
+    """All that the choices say, as a flat list. A stream's chunks may be cut anywhere."""
+    client = server.client.chat if "messages" in fields else server.client
+    own = {name: fields[name] for name in ("messages", "prompt", "stream") if name in fields}
+    reply = client.completions.create(model=EXAMPLE, extra_body={"temperature": 0} | fields, **own)
+    if not fields.get("stream"):
+        return leaves(reply.model_dump()["choices"])
+    parts = [c.logprobs.model_dump() for chunk in reply for c in chunk.choices if c.logprobs]
+    return leaves({name: [part[name] for part in parts if part[name]] for name in parts[0]})
+
+
 @on_cpu
 @pytest.mark.skipif(not find_spec("vllm_router"), reason="needs the dependency group router")
 def test_the_example_answers_as_one_server(tmp_path):
@@ -193,9 +214,8 @@ def test_the_example_answers_as_one_server(tmp_path):
     question = [{"role": "user", "content": "Explain in a few sentences why the sky is blue."}]
 
     def ask(server, **options):
-        model = "examples/smollm2-135m-eagle3"
         create = server.client.chat.completions.create
-        return create(model=model, messages=question, max_tokens=32, **options)
+        return create(model=EXAMPLE, messages=question, max_tokens=32, **options)
 
     with process_group([ROOT / "examples/disaggregated/serve.sh"], env, log) as process:
         router, prefiller, decoder = (
@@ -211,16 +231,24 @@ def test_the_example_answers_as_one_server(tmp_path):
         # Without the router's parameters, the prefiller is an ordinary server.
         assert [ask(prefiller, **case).choices[0].message.content for case in cases] == texts
 
+        chat = {"messages": question, "logprobs": True, "top_logprobs": 1}
+        text = {"prompt": "The capital of France is", "logprobs": 1}
+        for fields in (
+            *(text | {"echo": True, "max_tokens": count} for count in (0, 1, 5)),
+            *(text | {"echo": True, "max_tokens": count, "stream": True} for count in (1, 5)),
+            text | {"echo": True, "max_tokens": 1, "prompt": ["One, two", "A B C D", "Yes"]},
+            text | {"echo": True, "max_tokens": 2, "n": 2, "temperature": 0.8, "seed": 1},
+            text | {"max_tokens": 3, "prompt": ["One, two", "A B C D"]},
+            text | {"max_tokens": 3, "prompt_logprobs": 1},
+            text | {"max_tokens": 3},
+            *(chat | {"max_tokens": count, "prompt_logprobs": 1} for count in (1, 5)),
+            chat | {"max_tokens": 3, "echo": True},
+            chat | {"max_tokens": 3, "stream": True},
+        ):
+            alone = pytest.approx(choices_of(prefiller, fields), abs=1e-3)
+            assert choices_of(router, fields) == alone, fields
+
 
 @pytest.mark.skipif(DEVICE != "npu-sim" or MOONCAKE, reason="Mooncake is Ascend's connector")
-@pytest.mark.skipif(not find_spec("mooncake"), reason="needs the dependency group mooncake-tcp")
 def test_all_of_it_on_mooncake():
-    """Mooncake listens on every interface, so it runs where there is only the loopback one."""
-    if not shutil.which("unshare") or subprocess.run([*PRIVATE_NETWORK, "true"]).returncode:
-        pytest.skip("needs `unshare`, `ip`, and the right to make a network namespace")
-    files = [Path(__file__).with_name("test_connectors.py"), __file__]
-    command = [sys.executable, "-m", "pytest", *files, "-m", "", "--device", DEVICE, "-q"]
-    command += ["--dtype", DTYPE, "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
-    env = os.environ | {"TEST_CONNECTOR": "mooncake"}
-    done = subprocess.run([*PRIVATE_NETWORK, *command], cwd=ROOT, env=env, capture_output=True)
-    assert done.returncode == 0, done.stdout.decode()[-6000:]
+    run_on_mooncake(Path(__file__).with_name("test_connectors.py"), __file__)

@@ -1,27 +1,32 @@
 """Prefill on one engine and decode on another, over a real transport on the loopback address.
 
-These run on NIXL. `test_connector_fleet.py` runs them again on Mooncake.
+These run on NIXL. Two tests, one here and one in `test_connector_fleet.py`, run them on Mooncake.
 """
 
+import os
 import shutil
 import socket
 from functools import partial
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
+import psutil
 import pytest
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.exceptions import VLLMValidationError
 
 from tests.e2e.disaggregated import (
     MOONCAKE,
     assert_blocks_return,
+    assert_load_fails,
     assert_only_replays,
     disaggregate,
     drafts_after_transfer,
+    run_on_mooncake,
     side,
     step_until,
+    transfer_config,
 )
 from tests.e2e.drafts import assert_best_drafts
 from tests.e2e.engine import (
@@ -37,6 +42,7 @@ from tests.e2e.engine import (
     prompts_of,
     stats_of,
     with_good_drafter,
+    worker_of,
 )
 from tests.e2e.steps import assert_acceptance_is_due
 from tests.models import heads
@@ -50,6 +56,11 @@ slow_off_cpu = [] if DEVICE == "cpu" else [slow]
 on_nixl = pytest.mark.skipif(MOONCAKE, reason="does not depend on the transport")
 # Around a block's end, and in several chunks.
 PROMPTS = prompts_of(1, 9, BLOCK, BLOCK + 1, 2 * BLOCK - 1, 150)
+
+
+def but(prompt, place):
+    """The same prompt, but for one token."""
+    return [*prompt[:place], 1 if prompt[place] == 0 else 0, *prompt[place + 1 :]]
 
 
 def with_k(spec, k):
@@ -174,6 +185,159 @@ class TestOnePair:
             assert warning in plugin_log.text if warning else "without a KV" not in plugin_log.text
         assert_blocks_return(prefiller, decoder)
 
+    @pytest.mark.parametrize("place", [0, BLOCK + 3, 2 * BLOCK + 4])
+    def test_another_prompts_blocks_fail_the_load(self, pair, place, plugin_log):
+        target, prefiller, decoder = pair
+        (prompt,) = prompts_of(2 * BLOCK + 5, seed=10 + place)
+        assert_load_fails(prefiller, decoder, target, prompt, prefiller.prefill(but(prompt, place)))
+        assert "did not get the blocks of its prompt" in plugin_log.text
+
+    def test_a_block_after_another_prefix_fails_the_load(self, pair):
+        """The decoder has the first block, in which the two differ, and loads only the second."""
+        target, prefiller, decoder = pair
+        (prompt,) = prompts_of(BLOCK + 5, seed=8)
+        decoder.decode(prompt, None, params=greedy(1))
+        assert_load_fails(prefiller, decoder, target, prompt, prefiller.prefill(but(prompt, 0)))
+
+    def test_the_cache_salts_must_be_equal(self, pair):
+        target, prefiller, decoder = pair
+        prompt, other = prompts_of(BLOCK + 5, BLOCK + 5, seed=9)
+        transfer, before = prefiller.prefill(prompt, salt="a"), stats_of(decoder.llm)
+        output = decoder.decode(prompt, transfer, prefiller, salt="a")
+        assert_greedy(target, [prompt], [list(output.token_ids)])
+        assert_only_replays(stats_of(decoder.llm), before)
+        transfer = prefiller.prefill(other, salt="a")
+        assert_load_fails(prefiller, decoder, target, other, transfer, salt="b")
+
+    def test_blocks_that_a_plain_request_left_in_the_prefillers_cache_cross(self, pair):
+        target, prefiller, decoder = pair
+        (prompt,), before = prompts_of(2 * BLOCK + 5, seed=11), stats_of(decoder.llm)
+        prefiller.decode(prompt, None, params=greedy(1))
+        assert_greedy(target, [prompt], disaggregate(prefiller, decoder, [prompt], [greedy(6)]))
+        assert list(prefiller.results.values())[-1].num_cached_tokens == 2 * BLOCK
+        assert_only_replays(stats_of(decoder.llm), before)
+
+    @pytest.mark.skipif(MOONCAKE, reason="its parameters name no blocks")
+    def test_block_ids_in_reverse_fail_the_load(self, pair):
+        target, prefiller, decoder = pair
+        (prompt,) = prompts_of(2 * BLOCK + 5, seed=12)
+        transfer = prefiller.prefill(prompt)
+        transfer["remote_block_ids"] = [transfer["remote_block_ids"][0][::-1]]
+        assert_load_fails(prefiller, decoder, target, prompt, transfer)
+
+    @pytest.mark.skipif(not MOONCAKE, reason="NIXL's side channel has a setting for its address")
+    def test_mooncake_listens_only_on_the_address_that_it_announces(self, pair):
+        sockets = psutil.Process().net_connections("tcp")
+        listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+        assert {address.ip for address in listening} <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        workers = [worker_of(each.llm)._connector.kv_connector for each in pair[1:]]
+        ports = {each.connector_worker.rpc_port for each in workers}
+        ports.add(int(pair[1].env["VLLM_MOONCAKE_BOOTSTRAP_PORT"]))
+        assert ports < {address.port for address in listening}
+        for address in listening:  # No socket that was replaced still holds its port.
+            socket.create_server(("127.0.0.2", address.port)).close()
+
+    @pytest.mark.skipif(not MOONCAKE, reason="Mooncake's own variable")
+    def test_mooncake_outwaits_the_retries_of_rdma(self, pair):
+        transport = int(os.environ["ASCEND_TRANSFER_TIMEOUT"]) / 1000
+        assert 8 * 4.3 < transport < int(os.environ["MC_TRANSFER_TIMEOUT"])  # a try and 7 retries
+
+
+@pytest.mark.skipif(DEVICE != "npu-sim" or MOONCAKE, reason="Mooncake is Ascend's connector")
+def test_one_pair_on_mooncake():
+    run_on_mooncake(f"{__file__}::TestOnePair", "-k", "mooncake or prompts_blocks or cache_lacks")
+
+
+@pytest.mark.parametrize("policy", [pytest.param("fail", marks=slow), "recompute"])
+@pytest.mark.skipif(DEVICE == "npu-sim" and not MOONCAKE, reason="npu-sim has it on Mooncake")
+def test_parameters_used_again_after_the_prefiller_reused_the_blocks(zoo, policy):
+    target, (prompt, other) = zoo.target(), prompts_of(BLOCK + 9, 3 * BLOCK - 9)
+    small = {"max_model_len": 3 * BLOCK, "num_gpu_blocks_override": 4, "enforce_eager": True}
+    with (
+        side(target, None, "kv_producer", **small) as prefiller,
+        side(target, None, "kv_consumer", **small) as first,
+        side(target, None, "kv_consumer", policy, **small) as second,
+    ):
+        transfer = prefiller.prefill(prompt)
+        expected = first.decode(prompt, transfer, prefiller).token_ids
+        assert_greedy(target, [prompt], [list(expected)])
+        assert_blocks_return(prefiller)
+        prefiller.decode(other, None, params=greedy(1))  # It takes every block.
+        if policy == "fail":
+            assert_load_fails(prefiller, second, target, prompt, transfer)
+        else:
+            output = second.decode(prompt, transfer, prefiller)
+            assert_greedy(target, [prompt], [list(output.token_ids)])
+            assert stats_of(second.llm)["prefill_steps"] == 1
+
+
+@slow
+@pytest.mark.skipif(MOONCAKE, reason="its decoder always loads the whole prompt")
+def test_a_head_needs_the_token_after_the_last_that_it_loads(zoo):
+    """The prefiller had only the start of the prompt, so its last key saw a sampled token."""
+    target, spec = with_good_drafter(zoo, "deepseek", 1)
+    (prompt,) = prompts_of(BLOCK + 9)
+    with (
+        side(target, spec, "kv_producer", enforce_eager=True) as prefiller,
+        side(target, spec, "kv_consumer", enforce_eager=True) as decoder,
+    ):
+        assert_load_fails(prefiller, decoder, target, prompt, prefiller.prefill(prompt[:BLOCK]))
+
+
+@pytest.fixture
+def dead_port():
+    with socket.socket() as held:  # It never listens.
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+def wrong_parameters(dead_port):
+    """Functions from good parameters to the fields that spoil them."""
+    if MOONCAKE:
+        address = f"http://127.0.0.1:{dead_port}"
+        return [
+            lambda good: {"remote_bootstrap_addr": address},
+            lambda good: {"remote_engine_id": "another"},
+        ]
+
+    def with_id(good, old, new, **sizes):
+        return {"remote_engine_id": good["remote_engine_id"].replace(old, new), **sizes}
+
+    return [
+        lambda good: {"tp_size": 2},
+        lambda good: {"pp_size": 2},
+        lambda good: {"dcp_size": 2},
+        lambda good: with_id(good, "-tp1", "-tp2", tp_size=2),
+        lambda good: with_id(good, "-pp1", "-pp2", pp_size=2),
+        lambda good: {"remote_engine_id": "another" + good["remote_engine_id"]},
+        lambda good: {"remote_port": dead_port},
+        lambda good: {"remote_registration_generation": 99},
+        lambda good: {"remote_block_ids": [[2**31 - 1]]},
+    ]
+
+
+@slow
+def test_wrong_parameters_on_first_contact_affect_only_their_request(zoo, dead_port):
+    """Each case has a new decoder, and a good request that arrives in the same step."""
+    target, small = zoo.target(), {"enforce_eager": True}
+    with side(target, None, "kv_producer", **small) as prefiller:
+        for seed, spoil in enumerate(wrong_parameters(dead_port)):
+            prompts = prompts_of(9, 9, 9, seed=seed)
+            with side(target, None, "kv_consumer", **small) as decoder:
+                bad, beside, later = map(prefiller.prefill, prompts)
+                transfers, params = [bad | spoil(bad), beside], [greedy(4)] * 2
+                names = set(map(decoder.submit, prompts, transfers, params))
+                step_until(partial(names.issubset, decoder.results), prefiller, decoder)
+                decoder.decode(prompts[2], later, prefiller, params=greedy(4))
+                assert_blocks_return(decoder)
+            for result in decoder.results.values():
+                prompt, output = result.prompt_token_ids, result.outputs[0]
+                if prompt != prompts[0]:
+                    assert output.finish_reason == "length", spoil(bad)
+                    assert result.num_cached_tokens >= 8, spoil(bad)
+                if output.finish_reason != "error":
+                    assert_greedy(target, [prompt], [list(output.token_ids)])
+
 
 @slow
 @pytest.mark.parametrize("policy", ["fail", "recompute"])
@@ -234,14 +398,21 @@ def test_without_a_connector_the_parameters_are_ignored(zoo, vllm_log):
 
 
 @on_nixl
-def test_a_side_channel_that_is_taken_is_an_error():
-    from vllm_npu_spec.connectors.nixl import check_port
-
+def test_nixl_refuses_a_gqa_head_under_context_parallelism(zoo):
+    target = zoo.target("kimi_k25", num_hidden_layers=4)
+    spec = drafted_by(heads.specforge(zoo, target), 3, "eagle3")
+    ranks = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    args = EngineArgs(
+        target.path,
+        speculative_config=spec,
+        kv_transfer_config=KVTransferConfig(**transfer_config("kv_both")),
+        **ranks,
+    )
     with (
-        socket.create_server(("127.0.0.1", 0)) as taken,
-        pytest.raises(ValueError, match="its own VLLM_NIXL_SIDE_CHANNEL_PORT"),
+        patch.dict(get_device().connectors, NixlConnector={}),
+        pytest.raises(ValueError, match=r"has GQA.*Remove --decode-context-parallel-size"),
     ):
-        check_port(*taken.getsockname())
+        args.create_engine_config()
 
 
 @on_nixl

@@ -20,6 +20,7 @@ def configure_connector(config: VllmConfig, device: Device) -> None:
         transfer.kv_connector = "NixlConnector"
     _check_name(transfer, device)
     _check_options(transfer, device)
+    _check_context_parallelism(config)
     name, transport = transfer.kv_connector, TRANSPORTS[transfer.kv_connector]
     if find_spec(transport) is None:
         raise ValueError(
@@ -71,3 +72,20 @@ def _check_options(transfer: KVTransferConfig, device: Device) -> None:
                 f"vllm-npu-spec does not support this {option}. Remove it from "
                 "--kv-transfer-config."
             )
+
+
+def _check_context_parallelism(config: VllmConfig) -> None:
+    """vLLM refuses a GQA target under these flags, but does not look at the drafter."""
+    spec, model = config.speculative_config, config.model_config
+    if (
+        config.kv_transfer_config.kv_connector == "NixlConnector"
+        and config.parallel_config.decode_context_parallel_size > 1
+        and spec
+        and model.use_mla
+        and not spec.draft_model_config.use_mla
+    ):
+        raise ValueError(
+            "Under decode context parallelism NixlConnector moves only MLA's cache, and the "
+            f"drafter {spec.model} has GQA. Remove --decode-context-parallel-size, or draft with "
+            "an MLA head, such as the model's MTP module."
+        )

@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, MLAAttentionSpec
@@ -12,8 +13,13 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunn
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from vllm_npu_spec.attention.cache import Cache
+from vllm_npu_spec.connectors.marks import Marks
 from vllm_npu_spec.connectors.terms import terms_of
 from vllm_npu_spec.log import logger
+
+# Connectors want a layer number in each name. NIXL reads in the order of the names, and this one
+# comes last: if a block gets a new owner during a read, its mark is cleared by then.
+MARKS = "~marks.0.tokens"
 
 
 def connect(
@@ -24,13 +30,15 @@ def connect(
     alike = all(layer.pages.replicated for layer in cache.layers.values() if layer.pages)
     terms = terms_of(config, cache.device, cache.nbytes(1), drafter_caches, whole and alike)
     logger.info("KV transfers need a peer with %s.", terms)
+    shard = 0 if whole and alike else get_tp_group().rank_in_group
+    marks = Marks(config, cache.device, planned.num_blocks, shard)
 
     # Connectors pair the two sides' tensors by name, and report one that finds no partner. So
     # with the terms in the names, servers that disagree move nothing, and the log says why.
     # Each view is [blocks, heads, tokens, width], without the spare blocks.
     views = {
         f"{name} (both servers need {terms})": pages[: planned.num_blocks].transpose(1, 2)
-        for name, pages in cache.named_pages().items()
+        for name, pages in (cache.named_pages() | {MARKS: marks.pages}).items()
     }
     specs = {
         name: (MLAAttentionSpec if alike else AttentionSpec)(
@@ -48,7 +56,9 @@ def connect(
     config = _without_layers(config)
     with set_current_vllm_config(config):
         ensure_kv_transfer_initialized(config, shown)
-        return ActiveKVConnector(config, shown, views, None)  # Only checksums use the stream.
+        connector = ActiveKVConnector(config, shown, views, None)  # Only checksums use a stream.
+    connector.kv_connector.marks = marks
+    return connector
 
 
 def _without_layers(config: VllmConfig) -> VllmConfig:
@@ -66,9 +76,12 @@ class OutputWithTransfers(AsyncModelRunnerOutput):
     step: AsyncModelRunnerOutput
     add_finished: Callable[[ModelRunnerOutput], None] | None  # the transfers that have ended
     report: KVConnectorOutput | None
+    wait_for_marks: Callable[[], object] | None
 
     def get_output(self) -> ModelRunnerOutput:
         output = self.step.get_output()
+        if self.wait_for_marks:
+            self.wait_for_marks()
         output.kv_connector_output = self.report
         if self.add_finished:
             self.add_finished(output)
@@ -89,4 +102,4 @@ def launch_with_transfers(
     connector.finish_forward()
     add_finished = connector.transfer_results_taker()
     report = connector.post_forward(schedule.finished_req_ids)
-    return OutputWithTransfers(output, add_finished, report)
+    return OutputWithTransfers(output, add_finished, report, connector.kv_connector.wait_for_marks)
