@@ -70,6 +70,22 @@ def collectable_garbage():
     gc.unfreeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def routing_logs(tmp_path_factory):
+    """Where workers log their choices of experts; see `e2e/routing.py`."""
+    folder = tmp_path_factory.mktemp("routings")
+    os.environ["TEST_ROUTINGS"] = str(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def fresh_routing_logs(routing_logs):
+    """A test's reference must not follow the engine of an earlier test."""
+    yield
+    for log in routing_logs.iterdir():
+        log.unlink()
+
+
 @pytest.fixture
 def vllm_log(caplog):
     logger = logging.getLogger("vllm")

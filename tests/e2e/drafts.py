@@ -1,6 +1,5 @@
 """Watch the drafts on the device, step by step, and compare them with a cache-free reference."""
 
-from functools import partial
 from itertools import count
 
 import torch
@@ -8,7 +7,7 @@ from vllm import SamplingParams
 from vllm.inputs import TokensPrompt
 
 from tests.e2e.engine import EXACT, assert_best, logits_along
-from tests.e2e.margins import HALF_MARGIN, gaps_to_best, least_over_routings, under_some_routing
+from tests.e2e.margins import HALF_MARGIN, assert_no_gaps, gaps_to_best
 from tests.e2e.oracle import assert_drawn, process
 from vllm_npu_spec.spec_decode.proposer import CANDIDATES
 
@@ -57,21 +56,14 @@ def assert_best_drafts(histories, reference, k, exact=EXACT):
     In half precision a near tie changes a draft, and then all that follow it. So each is judged on
     the reference's logits given the drafts before it.
     """
-
-    def gaps_of(text, drafts):
-        return gaps_to_best(logits_along(reference, text, drafts), drafts)
-
     states = [state for history in histories for state in history]
     assert {len(drafts) for _, drafts in states} == {k}
     for text, drafts in states:
         if exact:
             assert drafts == reference(text, k), f"after {len(text)} tokens"
-            continue
-        gaps = least_over_routings(partial(gaps_of, text, drafts))
-        assert gaps.max() < HALF_MARGIN, (
-            f"draft {int(gaps.argmax())} after {len(text)} tokens is "
-            f"{float(gaps.max()):.2f} below the best"
-        )
+        else:
+            gaps = gaps_to_best(logits_along(reference, text, drafts), drafts)
+            assert_no_gaps(gaps, exact, f"after {len(text)} tokens, draft")
 
 
 def assert_drafts_match(histories, reference, k, exact=EXACT):
@@ -81,21 +73,14 @@ def assert_drafts_match(histories, reference, k, exact=EXACT):
     assert {gain for each in lengths for gain in each.diff().tolist()} >= set(range(1, k + 2))
 
 
-def assert_drafts_are_drawn(text, drafts, drafter, params):
+def assert_drafts_are_drawn(text, drafts, drafter, params, exact=EXACT):
     """As the target's noise and the request's cut-offs pick among the drafter's best tokens.
 
     `drafter(text, drafts)` gives the reference's logits before each draft.
     """
-
-    def check():
-        _assert_drawn_from(drafter(text, drafts), text, drafts, params)
-
-    check() if EXACT else under_some_routing(check)
-
-
-def _assert_drawn_from(logits, text, drafts, params):
+    logits = drafter(text, drafts)
     if not params.temperature:
-        return assert_best(logits, drafts)
+        return assert_best(logits, drafts, exact)
     names = "temperature", "top_k", "top_p", "min_p"
     cut_offs = SamplingParams(**{name: getattr(params, name) for name in names})
 
@@ -104,4 +89,5 @@ def _assert_drawn_from(logits, text, drafts, params):
         rows = logits.masked_fill(logits < floor, -torch.inf)
         return torch.stack([process(row, text, [], cut_offs, leeway) for row in rows])
 
-    assert_drawn(drafts, params.seed, len(text), *(kept(0 if EXACT else x) for x in (1, -1)))
+    most, least = (kept(0 if exact else leeway) for leeway in (1, -1))
+    assert_drawn(drafts, params.seed, len(text), most, least, exact)

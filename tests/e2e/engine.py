@@ -3,7 +3,6 @@
 import gc
 import os
 import random
-import warnings
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import count
@@ -13,14 +12,14 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.inputs import TokensPrompt
 
-from tests.e2e.margins import HALF_MARGIN, TIE, gaps_to_best, least_over_routings
+from tests.e2e.margins import DTYPE, EXACT, HALF_MARGIN, assert_no_gaps, gaps_to_best, is_exact
+from tests.e2e.routing import WORKER, as_the_engine_routed, forget_routings, has_experts
 from tests.e2e.steps import assert_acceptance_is_due, record_steps
 from tests.models.targets import EOS
 from vllm_npu_spec.cli.shutdown import shut_down
 
 DEVICE = os.environ["TEST_DEVICE"]
-DTYPE = os.environ.get("TEST_DTYPE", "float32")
-EXACT = DTYPE == "float32"
+EXACT_BY_DEFAULT = DEVICE == "cpu"  # `--dtype auto` is float32 there, and nowhere else.
 BLOCK = 128 if "npu" in DEVICE else 32
 WITH_MTP = ("qwen3_5_moe", "deepseek", "glm4_moe", "glm5")
 VARIANTS = 4 if "npu" in DEVICE else 3  # graphs for each size and K, with a tiny vocabulary
@@ -63,12 +62,15 @@ def engine(checkpoint, spec=None, batch_sizes=(2, 4), **options):
 def default_engine(checkpoint, spec=None, **options):
     """With vLLM's and the device's own dtype, limits, memory and graphs."""
     options = dict(disable_log_stats=False, use_tqdm_on_load=False) | options
+    if has_experts(checkpoint):
+        forget_routings()
+        options.setdefault("worker_cls", WORKER)
     path = getattr(checkpoint, "path", checkpoint)
     # A full collection takes longer than a tiny engine's start, and only a profile needs one.
     profiles = not options.get("kv_cache_memory_bytes")
     gc.unfreeze() if profiles else gc.freeze()
     llm = LLM(path, speculative_config=spec and dict(spec), **options)
-    llm.checkpoint = checkpoint
+    llm.checkpoint, llm.exact = checkpoint, is_exact(llm.llm_engine.vllm_config)
     if spec and hasattr(llm.llm_engine.engine_core, "engine_core"):  # which runs in this process
         llm.steps = record_steps(llm)
     try:
@@ -117,7 +119,8 @@ def counters(llm):
 @torch.no_grad()
 def logits_of(module, prompt, output):
     """The reference's logits before each output token."""
-    return module(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
+    with as_the_engine_routed():
+        return module(torch.tensor([(prompt + output)[:-1]])).logits[0, len(prompt) - 1 :]
 
 
 def prompt_without_ties(checkpoint, length=15):
@@ -141,7 +144,8 @@ def logits_along(reference, text, drafts):
         rows.append(logits)
         return drafts[len(rows) - 1]
 
-    reference(text, len(drafts), follow)
+    with as_the_engine_routed():
+        reference(text, len(drafts), follow)
     return torch.stack(rows)
 
 
@@ -150,31 +154,17 @@ def assert_best(logits, tokens, exact=EXACT):
     assert_no_gaps(gaps_to_best(logits, tokens), exact)
 
 
-def assert_no_gaps(gaps, exact):
-    margin = TIE if exact else HALF_MARGIN
-    assert gaps.max() < margin, (
-        f"token {int(gaps.argmax())} is {float(gaps.max()):.4f} below the best"
-    )
-    if exact and gaps.any():
-        warnings.warn(f"excused {int(gaps.count_nonzero())} tied tokens", stacklevel=2)
-
-
 def assert_greedy(checkpoint, prompts, outputs, exact=EXACT):
     """So two texts that pass can part only where the reference has a near tie."""
-
-    def gaps_of(prompt, output):
-        return gaps_to_best(logits_of(checkpoint.module, prompt, output), output)
-
     for prompt, output in zip(prompts, outputs, strict=True):
-        measure = partial(gaps_of, prompt, output)
-        assert_no_gaps(measure() if exact else least_over_routings(measure), exact)
+        assert_best(logits_of(checkpoint.module, prompt, output), output, exact)
 
 
-def assert_all_accepted(llm, exact=EXACT):
+def assert_all_accepted(llm):
     """For a target that drafts for itself."""
     verified, accepted = counters(llm)
     assert min(verified) > 0
-    if exact:
+    if llm.exact:
         assert accepted == verified
     else:  # Verifying and drafting round differently, which may cost a draft at a near tie.
         rejections = [step for step in llm.steps if step.accepted < step.verified]

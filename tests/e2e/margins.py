@@ -1,15 +1,22 @@
-"""How far a choice is from the reference's, in logits. Half precision may settle a near tie either
-way, between two tokens or between two experts."""
+"""How far a choice is from the reference's, in logits, and how far it may be."""
 
-from contextlib import contextmanager, suppress
+import os
+import warnings
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 
+DTYPE = os.environ.get("TEST_DTYPE", "float32")
+EXACT = DTYPE == "float32"  # of an engine that is started with DTYPE
 TIE = 1e-4
 HALF_MARGIN = 0.35  # in logits, whose standard deviation is about 3 in the tiny models
-ROUTER_NOISE = 0.03  # on inputs of size 1, which a few layers in bfloat16 change by about 0.01
-ROUTINGS = 40
+
+
+def is_exact(config):
+    """Whether an engine must give the reference's very tokens.
+
+    With int8 layers, the last bit of a float can flip an activation's rounding, even in float32.
+    """
+    return config.model_config.dtype == torch.float32 and not config.model_config.quantization
 
 
 def gaps_to_best(logits, tokens):
@@ -22,45 +29,10 @@ def lead_of(logits, token):
     return logits[token] - logits.index_fill(0, torch.tensor(token), -torch.inf).max()
 
 
-@contextmanager
-def nudged_routers(seed):
-    """Break the near ties of transformers' MoE routers at random. Yields the routers that ran."""
-    generator, routers = torch.Generator().manual_seed(seed), []
-
-    def nudge(module, inputs):
-        if type(module).__name__.lower().endswith("topkrouter"):
-            routers.append(module)
-            noise = ROUTER_NOISE * torch.randn(inputs[0].shape, generator=generator)
-            return inputs[0] + noise, *inputs[1:]
-
-    with register_module_forward_pre_hook(nudge):
-        yield routers
-
-
-def least_over_routings(measure):
-    """The gaps that `measure()` takes on the reference, each under the routing that suits it.
-
-    Another expert moves the logits by far more than any margin, so such ties are tried instead.
-    """
-    gaps = measure()
-    for seed in range(ROUTINGS):
-        if gaps.max() < HALF_MARGIN:
-            break
-        with nudged_routers(seed) as routers:
-            gaps = gaps.minimum(measure())
-        if not routers:
-            break
-    return gaps
-
-
-def under_some_routing(check):
-    """Call `check`, which asserts. If it fails, it must pass with the routers' near ties broken."""
-    try:
-        return check()
-    except AssertionError:
-        for seed in range(ROUTINGS):
-            with nudged_routers(seed) as routers, suppress(AssertionError):
-                return check()
-            if not routers:
-                break
-        raise
+def assert_no_gaps(gaps, exact, what="token"):
+    """Ties are excused, and in float32 counted in a warning."""
+    margin = TIE if exact else HALF_MARGIN
+    worst = int(gaps.argmax())
+    assert gaps[worst] < margin, f"{what} {worst} is {float(gaps[worst]):.4f} below the best"
+    if exact and (ties := int((gaps > 0).sum())):
+        warnings.warn(f"excused {ties} tied tokens", stacklevel=2)

@@ -11,8 +11,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from tests.e2e.engine import EXACT, assert_best, assert_no_gaps, logits_of
-from tests.e2e.margins import HALF_MARGIN
+from tests.e2e.engine import EXACT, assert_best, logits_of
+from tests.e2e.margins import HALF_MARGIN, assert_no_gaps
 from tests.models.targets import EOS, make_tokenizer
 from vllm_npu_spec.devices import noise
 

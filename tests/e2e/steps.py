@@ -1,11 +1,8 @@
 """What each decode step accepted, and whether the reference drafter would have had it so."""
 
-from functools import partial
 from typing import NamedTuple
 
-import torch
-
-from tests.e2e.margins import HALF_MARGIN, gaps_to_best, lead_of, least_over_routings
+from tests.e2e.margins import EXACT, assert_no_gaps, gaps_to_best, lead_of
 
 
 class Step(NamedTuple):
@@ -13,6 +10,7 @@ class Step(NamedTuple):
     tokens: list[int]  # the accepted drafts, then the target's own token
     accepted: int
     verified: int
+    exact: bool = EXACT  # whether its engine is held to the float32 margin
 
 
 def record_steps(llm):
@@ -27,7 +25,7 @@ def record_steps(llm):
         ):
             if verified and (request := scheduler.requests.get(name)):
                 text = list(request.all_token_ids)
-                steps.append(Step(text, list(tokens), len(tokens) - 1, verified))
+                steps.append(Step(text, list(tokens), len(tokens) - 1, verified, llm.exact))
         return update(schedule, output)
 
     scheduler.update_from_output = listen
@@ -53,20 +51,11 @@ def assert_acceptance_is_due(steps, drafter):
 
     `drafter(text, drafts)` gives the reference's logits before each draft.
     """
-
-    def gaps_of(step):
+    for step in steps:
         tokens = step.tokens[: step.verified]
         logits = drafter(step.text, tokens)
         gaps = gaps_to_best(logits, tokens)
         if step.accepted < len(tokens):
             gaps[-1] = lead_of(logits[-1], tokens[-1])
-        return gaps
-
-    for step in steps:
-        gaps = least_over_routings(partial(gaps_of, step))
-        worst = int(torch.argmax(gaps))
-        verdict = "accepted" if worst < step.accepted else "rejected"
-        assert gaps[worst] < HALF_MARGIN, (
-            f"draft {worst} after {len(step.text)} tokens was {verdict}, "
-            f"against the reference drafter by {float(gaps[worst]):.2f}"
-        )
+        verdict = "accepted" if gaps.argmax() < step.accepted else "rejected"
+        assert_no_gaps(gaps, step.exact, f"after {len(step.text)} tokens, the {verdict} draft")

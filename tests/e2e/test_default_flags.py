@@ -21,7 +21,6 @@ from tests.e2e.engine import (
     stats_of,
     with_good_drafter,
 )
-from tests.e2e.margins import under_some_routing
 from tests.e2e.oracle import assert_sampled
 from tests.e2e.steps import assert_acceptance_is_due
 from tests.models import block_heads
@@ -39,13 +38,11 @@ SAMPLED = SamplingParams(
 def assert_serves(target, spec, drafter, first=PROMPTS[0]):
     prompts = [first, *PROMPTS[1:]]
     with default_engine(target, spec) as llm:
-        assert_greedy(target, prompts, generate(llm, prompts, greedy(LENGTH)), exact=False)
+        assert_greedy(target, prompts, generate(llm, prompts, greedy(LENGTH)), llm.exact)
         assert sum(step.accepted for step in llm.steps) > K
         assert_acceptance_is_due(llm.steps, drafter)
         (output,) = generate(llm, PROMPTS[:1], SAMPLED)
-        under_some_routing(
-            partial(assert_sampled, target, PROMPTS[0], output, SAMPLED, exact=False)
-        )
+        assert_sampled(target, PROMPTS[0], output, SAMPLED, exact=llm.exact)
         stats = stats_of(llm)
         assert stats["replays"] == stats["decode_steps"] > 0
 

@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from tests.e2e.engine import assert_greedy, drafted_by, prompts_of
+from tests.e2e.engine import EXACT_BY_DEFAULT, assert_greedy, drafted_by, prompts_of
 from tests.e2e.server import serve
 from tests.models import heads
 from tests.models.targets import EXTRA_TOKEN, make_tokenizer
@@ -38,7 +38,7 @@ def assert_serves(server, target):
     (prompt,) = prompts_of(5)
     tokens = complete(server, prompt=prompt, temperature=0).json()["choices"][0]["token_ids"]
     assert len(tokens) == 6
-    assert_greedy(target, [prompt], [tokens], exact=False)  # The device picks its own dtype.
+    assert_greedy(target, [prompt], [tokens], EXACT_BY_DEFAULT)
 
 
 def test_it_serves_with_every_step_a_replay(server, target):

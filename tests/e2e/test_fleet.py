@@ -31,6 +31,7 @@ from tests.e2e.engine import (
     prompts_of,
     with_good_drafter,
 )
+from tests.e2e.routing import WORKER, forget_routings
 from tests.e2e.server import free_port, launch, serve
 from tests.e2e.steps import assert_acceptance_is_due, steps_of_reply
 from tests.models import block_heads
@@ -50,7 +51,7 @@ def slow_except_on(device):
 
 def flags_for(target, spec):
     return [
-        *(target.path, "--served-model-name", "tiny", "--dtype", DTYPE),
+        *(target.path, "--served-model-name", "tiny", "--dtype", DTYPE, "--worker-cls", WORKER),
         *(["--speculative-config", json.dumps(spec)] if spec else []),
         *("--kv-cache-memory-bytes", "64M", "--cudagraph-capture-sizes", 1, 4, 16),
         *("--max-model-len", MAX_LEN, "--max-num-seqs", 4, "--max-num-batched-tokens", 64),
@@ -82,6 +83,8 @@ def graph_stats(server):
         pytest.param(
             "deepseek", 3, 2, [*EP, "--decode-context-parallel-size", 2], id="mtp-dcp", marks=slow
         ),
+        pytest.param("deepseek", 3, 1, [*EP, "--enable-prefill-hold"], id="hold", marks=slow),
+        pytest.param("deepseek", 3, 1, [*EP, "--enable-ep-weight-filter"], id="filter", marks=slow),
         pytest.param("deepseek", 0, 2, EP, id="one-token-steps", marks=slow),
         pytest.param("glm4_moe", 3, 2, EP, id="glm", marks=slow),
         pytest.param("qwen3_moe", 3, 2, EP, id="qwen3", marks=slow),
@@ -110,6 +113,8 @@ def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
         accepted = sum(counters(llm)[1]) if spec else 0
     least = 15 if family == "qwen3_5_moe" else 30  # The hybrid head learns less in its time.
     assert accepted > least or not spec
+    assert_greedy(target, prompts, expected)
+    forget_routings()
 
     flags = [*flags, *DP, "--tensor-parallel-size", tp]
     flags += ["--per-request-spec-decode-metrics", "detailed"] if spec else []
@@ -126,10 +131,8 @@ def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
     outputs = [reply.choices[0].token_ids for reply in replies]
     assert list(map(len, outputs)) == list(map(len, expected))
     assert_greedy(target, prompts, outputs)
-    if EXACT:
+    if EXACT:  # In half precision, the two may part at a near tie.
         assert (outputs, total) == (expected, accepted)
-    else:  # The two may part at a near tie, so each is held against the reference.
-        assert_greedy(target, prompts, expected)
     if spec:
         steps = [step for each in map(steps_of_reply, prompts, replies) for step in each]
         assert sum(step.accepted for step in steps) == total > least
@@ -173,7 +176,7 @@ def test_w8a8_as_on_the_deployment_page(zoo, tmp_path):
         for rank, prompt in zip((0, 1, 0, 1), prompts, strict=True):
             choice = complete(server, prompt, 12, rank, logprobs=0).choices[0]
             expected = logits_of(target.module, prompt, choice.token_ids).log_softmax(-1)
-            assert_best(expected, choice.token_ids, exact=False)
+            assert_best(expected, choice.token_ids, exact=False)  # as in w8a8.py
             found = zip(choice.token_ids, choice.logprobs.token_logprobs, expected, strict=True)
             errors += [abs(value - float(row[token])) for token, value, row in found]
         assert sum(server.metric("vllm:spec_decode_num_accepted_tokens_total")) > 10

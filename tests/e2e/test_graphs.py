@@ -186,14 +186,14 @@ def test_half_precision_stays_within_its_margin(zoo, monkeypatch, planted):
                 assert_greedy(target, prompts, outputs, exact=False)
             return
         assert_greedy(target, prompts, outputs, exact=False)
-        assert_all_accepted(llm, exact=False)
+        assert_all_accepted(llm)
 
         # A drafter that lost one norm's weights is still mostly right, and the text wholly.
         worker_of(llm).runner.step.proposer.model.model.norm.weight.data.fill_(1)
         prompts = prompts_of(3, 4, 5, 6)
         assert_greedy(target, prompts, generate(llm, prompts, greedy(60)), exact=False)
-        with pytest.raises(AssertionError, match="rejected, against the reference drafter"):
-            assert_all_accepted(llm, exact=False)
+        with pytest.raises(AssertionError, match="the rejected draft"):
+            assert_all_accepted(llm)
 
 
 def test_the_profiler_switches_write_a_trace(zoo, tmp_path, monkeypatch):

@@ -18,7 +18,6 @@ from tests.e2e.engine import (
     DEVICE,
     EXACT,
     assert_greedy,
-    assert_no_gaps,
     counters,
     drafted_by,
     engine,
@@ -29,7 +28,7 @@ from tests.e2e.engine import (
     stats_of,
     worker_of,
 )
-from tests.e2e.margins import gaps_to_best, least_over_routings
+from tests.e2e.margins import assert_no_gaps, gaps_to_best
 from tests.e2e.oracle import assert_sampled
 from tests.e2e.w8a8 import assert_drafts_are_best, assert_matches, small_engine
 from tests.models import heads
@@ -59,8 +58,7 @@ def assert_steps_end_in_the_targets_token(llm, exact=EXACT):
     while texts:  # One pass of the reference for each request
         whole = max(texts, key=len)
         own = [text for text in texts if text == whole[: len(text)]]
-        measure = partial(gaps_of, whole, [len(text) - 2 for text in own])
-        assert_no_gaps(measure() if exact else least_over_routings(measure), exact)
+        assert_no_gaps(gaps_of(whole, [len(text) - 2 for text in own]), exact)
         texts = [text for text in texts if text not in own]
 
 

@@ -14,6 +14,8 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.e2e.engine import DEVICE, assert_greedy, drafted_by, prompts_of
+from tests.e2e.margins import is_exact
+from tests.e2e.routing import WORKER
 from tests.models import block_heads, heads
 from tests.models.quantized import Source, mixed, modelslim
 from tests.processes import ROOT
@@ -83,6 +85,7 @@ def test_a_documented_line_serves(zoo, line):
     target, words = with_tiny_models(zoo, line)
     parsed = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words)
     arguments = AsyncEngineArgs.from_cli_args(parsed)
+    arguments.worker_cls = WORKER
     core = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)
     try:
         (prompt,), outputs = prompts_of(9), {}
@@ -95,7 +98,7 @@ def test_a_documented_line_serves(zoo, line):
     finally:
         core.engine_core.shutdown()
     assert len(outputs["greedy"]) == len(outputs["sampled"]) == 8
-    assert_greedy(target, [prompt], [outputs["greedy"]], exact=False)
+    assert_greedy(target, [prompt], [outputs["greedy"]], is_exact(core.vllm_config))
     assert stats["replays"] == stats["decode_steps"] > 0
 
 

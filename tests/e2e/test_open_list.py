@@ -18,6 +18,7 @@ from vllm.model_executor.models.registry import _VLLM_MODELS
 
 from tests.e2e.engine import (
     DEVICE,
+    EXACT_BY_DEFAULT,
     assert_all_accepted,
     assert_greedy,
     drafted_by,
@@ -28,6 +29,7 @@ from tests.e2e.engine import (
     stats_of,
     worker_of,
 )
+from tests.e2e.routing import WORKER
 from tests.e2e.server import serve
 from tests.e2e.test_bad_input import configure, edited
 from tests.models.targets import COMMON, TOWER, VOCAB, make_config, randomise
@@ -151,6 +153,7 @@ def test_a_request_with_an_image_gets_a_400_that_says_why(zoo, tmp_path):
     target = zoo.target("kimi_k25")
     flags = "--mm-encoder-tp-mode", "data", "--mm-processor-cache-gb", 0, "--max-num-seqs", 1
     flags += "--limit-mm-per-prompt", '{"vision_chunk": 1}', "--allowed-local-media-path", tmp_path
+    flags += "--worker-cls", WORKER
     url = "data:image/png;base64,AAAA"
     source = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
     images = {
@@ -174,4 +177,4 @@ def test_a_request_with_an_image_gets_a_400_that_says_why(zoo, tmp_path):
         text = [{"type": "text", "text": "Hello"}]
         reply = post("chat/completions", "messages", text, temperature=0, return_token_ids=True)
     prompt, output = reply.json()["prompt_token_ids"], reply.json()["choices"][0]["token_ids"]
-    assert_greedy(target, [prompt], [output], exact=False)  # The device picks its own dtype.
+    assert_greedy(target, [prompt], [output], EXACT_BY_DEFAULT)

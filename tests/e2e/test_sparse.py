@@ -58,10 +58,7 @@ def assert_matches(llm, target, tokens=12, **options):
     for prompt, result in zip(PROMPTS, run(llm, PROMPTS, params), strict=True):
         output = result.outputs[0]
         ids = list(output.token_ids)
-        if EXACT:
-            assert_sampled(target, prompt, ids, params)
-        elif not options:  # Only this check allows for near ties between experts.
-            assert_greedy(target, [prompt], [ids])
+        assert_sampled(target, prompt, ids, params)
         found = torch.tensor([row[i].logprob for i, row in zip(ids, output.logprobs, strict=True)])
         want = logits_of(target.module, prompt, ids).log_softmax(-1)[range(tokens), ids]
         assert (found - want).abs().max() < 2e-4 or not EXACT
@@ -114,7 +111,7 @@ def test_in_bfloat16_only_near_ties_between_keys_change_the_text(zoo, monkeypatc
     prompts, shared_keys = prompts_of(BLOCK + 9), []
 
     def follow(table, indexer, inputs, own):
-        own = own[0, FEW_KEYS:-1]  # The engine has not read the last token.
+        own = own[0, FEW_KEYS:]
         theirs = table.cpu()[FEW_KEYS : FEW_KEYS + len(own)]
         shared_keys.append((theirs[:, :, None] == own[:, None]).any(-1).sum(-1))
         own.copy_(theirs)
@@ -128,7 +125,7 @@ def test_in_bfloat16_only_near_ties_between_keys_change_the_text(zoo, monkeypatc
         for indexer, table in zip(indexers, tables.values(), strict=True):
             hooks.enter_context(indexer.register_forward_hook(partial(follow, table)))
         assert_greedy(target, prompts, outputs, exact=False)
-    assert all(layer.min() >= FEW_KEYS - 2 for layer in shared_keys[: len(tables)])
+    assert all(layer.min() >= FEW_KEYS - 2 for layer in shared_keys)
 
 
 @pytest.mark.parametrize(

@@ -83,3 +83,47 @@ def test_chats_with_nothing_to_answer_are_skipped(tmp_path, capsys):
     file.write_text(json.dumps([{"id": "a", "conversations": each} for each in chats]))
     assert read_prompts(file) == [chat(FIRST)]
     assert "Skipping 5 of the chats" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", f"id,prompt\n1,{FIRST}\n2,{SECOND}\n", [FIRST, SECOND]),
+        (
+            "a.CSV",
+            '\ufeffPrompt ,id\r\n"One, ""two""\r\n\r\nthree",1\r\n,\r\n\r\nfour,2',
+            ['One, "two"\n\nthree', "four"],
+        ),
+        ("a.csv", "id;question\n1;One, two, three\n", ["One, two, three"]),
+        ("a.tsv", 'id\ttext\n1\tSay "one", two\n', ['Say "one", two']),
+        ("a.csv", '"prompt"\n"One, two"\n[3]\n', ["One, two", "[3]"]),
+        ("a.csv", "text,prompt\nAn answer,one\n", ["one"]),
+        ("a.csv", "prompt\n" + "a" * 200_000, ["a" * 200_000]),
+        ("a.txt", "id,prompt\n1,one\n", ["one"]),
+        ("a.txt", "Question, and answer it\nOne\n", ["Question, and answer it", "One"]),
+        ("a.txt", "Question\nOne, two\n", ["Question", "One, two"]),
+    ],
+    ids=range(10),
+)
+def test_a_table_gives_its_column_of_prompts(name, text, expected, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read_prompts(tmp_path / name) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,input\n1,one\n", "no column named prompt, question or text.*'id,input'"),
+        ("My prompts\nid,prompt\n1,one\n", "no column named.*'My prompts'"),
+        ("prompt,prompt\none,two\n", "two columns named prompt"),
+        ("id,prompt\n", "holds no prompt"),
+        ("id,prompt\n1,one\n2,two, three\n", "line 3: the row has 3 cells.*header has 2"),
+        ("id,prompt\n1,one\n2\n", "line 3: the row has 1 cells"),
+        ("id,prompt\n1,one\n2,\n", "line 3: its prompt is empty"),
+        ('id,prompt\n1,"one\n2,two\n', "line 2: unexpected end of data"),
+    ],
+)
+def test_a_bad_table_is_refused_by_its_place(text, message, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(BenchError, match=message):
+        read_prompts(tmp_path / "a.csv")

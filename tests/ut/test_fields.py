@@ -35,6 +35,8 @@ REFUSED_SPECULATIVE_FIELDS = {
     "fly_window_size",
     "fly_entropy_threshold",
     "fly_entropy_top_k",
+    "draft_temperature_scale",
+    "prefill_skip_draft_verification",
 }
 
 

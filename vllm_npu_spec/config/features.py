@@ -21,7 +21,7 @@ def check_vllm_version() -> None:
 
 def check_features(config: VllmConfig, device: Device) -> None:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
-    offload = config.offload_config
+    offload, load, attention = config.offload_config, config.load_config, config.attention_config
     kv_dtypes = ("auto", str(model.dtype).removeprefix("torch."))
     # What is asked for, the flag that asks for it, and whether it is set.
     features = [
@@ -29,15 +29,29 @@ def check_features(config: VllmConfig, device: Device) -> None:
         ("KV offloading", "--kv-offloading-size", cache.kv_offloading_size),
         ("encoder cache connectors", "--ec-transfer-config", config.ec_transfer_config),
         ("weight transfer", "--weight-transfer-config", config.weight_transfer_config),
+        ("weights from a peer", "--model-share-config", config.model_share_config),
+        ("weights from a peer", "--load-format model_share", load.load_format == "model_share"),
+        ("releasing the page cache", "--release-weight-page-cache", load.release_weight_page_cache),
+        ("vLLM's fused decode kernel", "--monokernel", config.kernel_config.monokernel),
+        ("skipping prefill layers", "--kv-sharing-fast-prefill", cache.kv_sharing_fast_prefill),
         ("watermarking", "--watermark-config", config.watermark_config),
         ("diffusion", "--diffusion-config", config.diffusion_config),
-        ("auxiliary outputs", "--aux-output-config", config.aux_output_config.enabled),
+        (
+            "auxiliary outputs",
+            "--aux-output-config or --enable-return-routed-experts",
+            config.aux_output_config.enabled,
+        ),
         ("weight offloading", "--cpu-offload-gb", offload.uva.cpu_offload_gb),
         ("weight offloading", "--offload-group-size", offload.prefetch.offload_group_size),
         (
             f"a KV cache of dtype {cache.cache_dtype}",
             "--kv-cache-dtype",
             cache.cache_dtype not in kv_dtypes,
+        ),
+        (
+            f"indexer keys of dtype {attention.indexer_kv_dtype}",
+            "indexer_kv_dtype in --attention-config",
+            attention.indexer_kv_dtype not in ("auto", "bf16"),
         ),
         ("pipeline parallelism", "--pipeline-parallel-size", parallel.pipeline_parallel_size > 1),
         (
@@ -47,8 +61,9 @@ def check_features(config: VllmConfig, device: Device) -> None:
         ),
         (
             "a KV interleave other than 1",
-            "--cp-kv-cache-interleave-size",
-            (parallel.cp_kv_cache_interleave_size or 1) > 1,
+            "--cp-kv-cache-interleave-size or --dcp-kv-cache-interleave-size",
+            max(parallel.cp_kv_cache_interleave_size or 1, parallel.dcp_kv_cache_interleave_size)
+            > 1,
         ),
         ("replicated queries", "--dcp-q-replicate", parallel.dcp_q_replicate),
         ("expert load balancing", "--enable-eplb", parallel.enable_eplb),
@@ -63,7 +78,12 @@ def check_features(config: VllmConfig, device: Device) -> None:
             "--all2all-backend",
             parallel.all2all_backend != "allgather_reducescatter",
         ),
-        ("micro-batching", "--enable-dbo", parallel.use_ubatching),
+        ("micro-batching", "--enable-dbo or --ubatch-size", parallel.use_ubatching),
+        (
+            "sampling a share of the batch on each rank",
+            "--enable-batch-sharded-sampling",
+            parallel.enable_batch_sharded_sampling,
+        ),
         ("transformers' model code", "--model-impl", model.model_impl not in ("auto", "vllm")),
         ("prompt embeddings", "--enable-prompt-embeds", model.enable_prompt_embeds),
         ("custom logits processors", "--logits-processors", model.logits_processors),
@@ -74,11 +94,7 @@ def check_features(config: VllmConfig, device: Device) -> None:
         ("sleep mode", "--enable-sleep-mode", model.enable_sleep_mode),
         ("fault tolerance", "--enable-fault-tolerance", parallel.enable_fault_tolerance),
         ("batch invariance", "VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT),
-        (
-            "non-causal attention",
-            "use_non_causal in --attention-config",
-            config.attention_config.use_non_causal,
-        ),
+        ("non-causal attention", "use_non_causal in --attention-config", attention.use_non_causal),
     ]
     for feature, flag, is_set in features:
         if is_set:

@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompts",
         type=_prompts,
         metavar="FILE",
-        help="a prompt a line, or texts or chats as JSON or JSON Lines; in UTF-8",
+        help="a prompt a line, a CSV with a prompt column, JSON or JSON Lines; in UTF-8",
     )
     inputs("--contexts", type=count, nargs="+", metavar="N", help="random prompts of N tokens")
     add("--rounds", type=count, default=8, metavar="N", help="turns a repeat (default: 8)")

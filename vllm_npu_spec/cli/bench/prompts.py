@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vllm_npu_spec.cli.bench.tables import is_table, read_table
 from vllm_npu_spec.cli.bench.workload import BenchError, Prompts
 
 # One user message, or a chat: {"messages": [...]}, perhaps with "tools".
@@ -57,7 +58,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def _records(path: Path, text: str) -> dict[str, Any]:
-    """By their place in the file, which is one JSON value, JSON Lines or plain lines."""
+    """By their place in the file, which is one JSON value, JSON Lines, a table or plain lines."""
     # Not `splitlines`, which also splits at separators that a JSON string may hold.
     lines = {f"line {n}": line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
     whole, first = _container(text), next(iter(lines.values()), "")
@@ -69,7 +70,7 @@ def _records(path: Path, text: str) -> dict[str, Any]:
         return {place: _parse(line, f"{path}, {place},") for place, line in lines.items()}
     if path.suffix == ".json" or first.strip() in ("[", "{"):
         return {"item 1": _parse(text, str(path))}
-    return lines
+    return read_table(path, text, first) if lines and is_table(path, first) else lines
 
 
 def _container(text: str) -> list[Any] | dict[str, Any] | None:
