@@ -41,7 +41,7 @@ from tests.e2e.traffic import Traffic
 from tests.e2e.w8a8 import assert_drafts_are_best, small_engine
 from tests.models import block_heads as heads
 from tests.models.block_heads import FULL, SLIDING
-from tests.models.hybrid import hybrid_with_mtp
+from tests.models.hybrid import MROPE, hybrid_with_mtp
 from tests.models.quantized import Source, mixed, modelslim
 from tests.models.zoo import Checkpoint
 from tests.real_files.heads import NEW_TOKENS
@@ -205,7 +205,9 @@ def test_hybrid_sparse_and_wrapped_targets(zoo, family):
 def test_a_markov_head_on_hybrid_and_mla_targets(zoo, family, k):
     """Ascend's recurrent operator takes 8 tokens a request, so K=9 needs the plain delta rule."""
     target = hybrid_with_mtp(zoo, family)[0] if family == "qwen3_5" else target_of(zoo, family)
-    head = heads.deepspec(zoo, target, changes={"block_size": k})
+    # DeepSpec copies the target's rope into the head, and trains without its partial factor.
+    rope = MROPE if family == "qwen3_5" else {"rope_type": "default", "rope_theta": 10000.0}
+    head = heads.deepspec(zoo, target, changes={"block_size": k, "rope_parameters": rope})
     with engine(target, drafted_by(head, k, "dspark", **forced_acceptance(k)), [2]) as llm:
         histories = watch_drafts(llm, prompts_of(3, 20), greedy(12 * k))
         assert stats_of(llm)["replays"] == stats_of(llm)["decode_steps"]
@@ -283,8 +285,56 @@ def test_only_mla_on_ascend_gives_up_overlap_for_a_large_k(zoo, family, k):
     assert config.scheduler_config.async_scheduling == ("npu" not in DEVICE or k != 8)
 
 
+@pytest.mark.slow
+def test_a_deepspec_head_that_inherits_the_config_of_a_qwen3_5_with_experts(zoo):
+    target = hybrid_with_mtp(zoo, "qwen3_5_moe")[0]
+    inherited = {
+        "model_type": "qwen3_5_moe_text",
+        "mtp_num_hidden_layers": 1,
+        "num_experts": 4,
+        "partial_rotary_factor": MROPE["partial_rotary_factor"],
+        "rope_parameters": MROPE,
+    }
+    head = heads.deepspec(zoo, target, changes=inherited)
+    with engine(target, drafted_by(head, 3, "dspark"), [2]) as llm:
+        histories = watch_drafts(llm, PROMPTS[:2], greedy(8))
+    assert_best_drafts(histories, partial(head.module.drafts, target.module), 3)
+
+
 def dflash_config(**changes):
     return {"dflash_config": {"mask_token_id": 258, "target_layer_ids": [0, 1]} | changes}
+
+
+# As SpecForge exports it. Its script for SGLang then renames the architecture to DFlash's.
+DOMINO = dflash_config(projector_type="domino") | {
+    "architectures": ["DominoDraftModel"],
+    "auto_map": {"AutoModel": "domino.DominoDraftModel"},
+}
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "options"),
+    [
+        # vLLM looks for the first two only at the top level, and the others only inside.
+        slow(
+            "dspark",
+            dflash_config(sample_from_anchor=False, draft_vocab_size=heads.DRAFT_VOCAB)
+            | {"architectures": ["Qwen3DSparkModel"]},
+            dict(draft_vocab=heads.DRAFT_VOCAB),
+        ),
+        slow(
+            "dflash",
+            dict(causal=True, use_swa=True, swa_window_size=heads.WINDOW, layer_types=None),
+            dict(layer_types=(SLIDING, SLIDING), causal=(True, True)),
+        ),
+    ],
+)
+def test_a_key_is_read_inside_dflash_config_or_beside_it(zoo, method, changes, options):
+    target = target_of(zoo)
+    head = heads.z_lab(zoo, target, changes=changes, **options)
+    with engine(target, drafted_by(head, 3, method), [2]) as llm:
+        histories = watch_drafts(llm, PROMPTS[:2], greedy(8))
+    assert_best_drafts(histories, partial(head.module.drafts, target.module), 3)
 
 
 @pytest.mark.parametrize(
@@ -295,6 +345,9 @@ def dflash_config(**changes):
         ("deepspec", {"target_layer_ids": [0, 3]}, r"layer ids \[1, 4\], and the target has 3"),
         ("z-lab", dflash_config(attention_sink_bias=True), "with attention_sink_bias=True"),
         ("z-lab", dflash_config(target_layer_ids=None), "no valid target_layer_ids"),
+        ("z-lab", dflash_config(projector_type="domino"), "with projector_type='domino'"),
+        ("z-lab", DOMINO, "with projector_type='domino'"),
+        ("deepspec", DOMINO, "with projector_type='domino'"),
         ("z-lab", {"vocab_size": 300}, "made for another target"),
         slow("z-lab", {"architectures": ["DFlash2DraftModel"]}, "architecture DFlash2DraftModel"),
     ],

@@ -3,6 +3,8 @@
 from functools import partial
 
 import pytest
+import torch
+from transformers.models.llama import modeling_llama
 
 from tests.e2e.drafts import (
     assert_best_drafts,
@@ -29,7 +31,8 @@ HEADS = {
     "eagle-no-bias": ("eagle", "llama", 2, partial(heads.original_eagle, bias=False)),
     "eagle-qwen2": ("eagle", "qwen2", 2, heads.original_eagle_for_qwen2),
     "eagle3": ("eagle3", "llama", 8, heads.original_eagle3),
-    "specforge": ("eagle3", "qwen3_moe", 4, heads.specforge),
+    # A head may inherit a partial rope from its target's config. SpecForge's model ignores it.
+    "specforge": ("eagle3", "qwen3_moe", 4, partial(heads.specforge, partial_rotary_factor=0.25)),
     "speculators": ("eagle3", "qwen3", 4, heads.speculators),
 }
 
@@ -43,6 +46,30 @@ def test_head_drafts(zoo, name):
     with engine(target, spec, batch_sizes=[4], max_num_batched_tokens=64) as llm:
         histories = watch_drafts(llm, PROMPTS, greedy(20))
     assert_drafts_match(histories, partial(head.module.drafts, target.module), 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "scaling", [{"rope_type": "default"}, {"rope_type": "linear", "factor": 2.0}]
+)
+def test_speculators_trains_a_partial_rope_only_if_it_is_scaled(zoo, monkeypatch, scaling):
+    """It takes transformers' table, and rotates as many channels as that table has."""
+
+    def rotate(query, key, cos, sin):
+        width = cos.shape[-1]
+        turned = rotate_all(query[..., :width], key[..., :width], cos, sin)
+        pairs = zip(turned, (query, key), strict=True)
+        return [torch.cat([part, whole[..., width:]], -1) for part, whole in pairs]
+
+    rotate_all = modeling_llama.apply_rotary_pos_emb
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", rotate)
+    rope = scaling | {"rope_theta": 10000.0, "partial_rotary_factor": 0.5}
+    monkeypatch.setitem(heads.SHAPE, "rope_parameters", rope)
+    target = zoo.target("qwen3", num_hidden_layers=4)
+    head = heads.speculators(zoo, target)
+    with engine(target, drafted_by(head, 3, "eagle3"), [4]) as llm:
+        histories = watch_drafts(llm, PROMPTS[:2], greedy(8))
+    assert_best_drafts(histories, partial(head.module.drafts, target.module), 3)
 
 
 def test_the_half_precision_margin_shows_a_head_that_lost_its_bias(zoo):

@@ -94,7 +94,7 @@ def test_other_families_and_dtypes(zoo, family, dtype):
 @pytest.mark.parametrize(
     ("layer", "words"),
     [
-        ("mlp.experts.3.up_proj", "lacks a w13_weight_scale for model.layers.1.mlp.experts"),
+        ("mlp.experts.3.up_proj", r"lacks weights: model.layers.1.mlp.experts\S*w13_weight_scale"),
         ("self_attn.q_proj", "has model.layers.1.self_attn.q_proj.weight, but not both"),
     ],
 )

@@ -110,6 +110,8 @@ def assert_recorded_drafts(drafts, passes):
         slow("speculators-two-layers", None, None),
         ("specforge-llama", "eagle3", TARGET),
         ("eagle-llama", "eagle", TARGET),
+        ("specforge-dspark", "dspark", TARGET),
+        ("deepspec-qwen3_5", "dspark", TARGET),
         # The same target after ModelSlim's QuaRot. The records are from the unrotated one.
         ("specforge-llama", "eagle3", "msmodelslim-rotation"),
         slow("speculators-llama", "eagle3", "msmodelslim-rotation"),

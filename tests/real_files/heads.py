@@ -14,6 +14,8 @@ DRAFT_VOCAB = 100
 # Tests allow each request one token, so that its text is the same in any precision.
 REQUESTS = [(TEXT[:2], 7), (TEXT[2:11], 99), (TEXT[11:34], 200)]
 NEW_TOKENS = 6
+MASK = VOCAB - 1
+BLOCK_LAYERS = [0, 2]  # whose outputs a block head reads
 
 
 def vocabulary():
@@ -39,6 +41,13 @@ def randomise(head):
 
 def load_target():
     return AutoModelForCausalLM.from_pretrained(TARGET).float()
+
+
+def block_inputs(states, text):
+    """For a DSpark head: the target's states, the block's tokens, and the positions of both."""
+    features = torch.cat([states[layer + 1] for layer in BLOCK_LAYERS], -1)
+    block = torch.tensor([text[-1:] + [MASK] * (K - 1)])
+    return features, block, torch.arange(len(text) - 1 + K)[None]
 
 
 @torch.no_grad()

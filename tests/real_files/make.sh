@@ -13,7 +13,7 @@ install() {
 
 # The tools get relative paths, since some store them. The heads need transformers' model first.
 mkdir -p "$here/files" && cd "$here/files"
-for tool in ${*:-transformers llmcompressor msmodelslim glm5 speculators specforge eagle}; do
+for tool in ${*:-transformers llmcompressor msmodelslim glm5 speculators specforge eagle deepspec}; do
     uv venv --quiet --allow-existing --python 3.11 "$environments/$tool"
     case $tool in
         transformers) install torch==2.14.0 transformers==5.25.1 ;;
@@ -30,10 +30,17 @@ for tool in ${*:-transformers llmcompressor msmodelslim glm5 speculators specfor
             install torch==2.14.0 transformers==4.57.6 accelerate
             install --no-deps eagle-llm==1.2.1
             ;;
+        # DeepSpec is not a package, so its source goes where a package's would.
+        deepspec)
+            install torch==2.14.0 transformers==5.8.1 accelerate pyyaml
+            curl -fsSL https://github.com/deepseek-ai/DeepSpec/archive/afdfa7c.tar.gz |
+                tar xz -C "$environments/$tool/lib/python3.11/site-packages" --strip-components 1
+            ;;
     esac
     rm -rf "$tool"-*
     "$environments/$tool/bin/python" -m "tests.real_files.by_$tool"
-    if [ "$tool" = speculators ]; then
-        "$environments/$tool/bin/python" -m tests.real_files.by_speculators_dflash
-    fi
+    case $tool in
+        speculators) "$environments/$tool/bin/python" -m tests.real_files.by_speculators_dflash ;;
+        specforge) "$environments/$tool/bin/python" -m tests.real_files.by_specforge_dspark ;;
+    esac
 done

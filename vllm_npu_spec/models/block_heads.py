@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import ModelConfig, VllmConfig
+from vllm import ModelRegistry
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3ForCausalLM
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
 
 from vllm_npu_spec.aliases import VllmModule
@@ -16,12 +16,7 @@ from vllm_npu_spec.attention.metadata import Metadata
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.models.eagle_heads import CompleteHead
 from vllm_npu_spec.models.family import Family
-
-
-def setting(head: ModelConfig, name: str) -> Any:
-    """z-lab nests a head's own keys in `dflash_config`, and DeepSpec does not."""
-    nested = getattr(head.hf_config, "dflash_config", None) or {}
-    return nested.get(name, getattr(head.hf_config, name, None))
+from vllm_npu_spec.models.head_configs import saved_config
 
 
 class DFlashHead(CompleteHead, DFlashQwen3ForCausalLM):
@@ -32,9 +27,6 @@ class DFlashHead(CompleteHead, DFlashQwen3ForCausalLM):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         head = vllm_config.speculative_config.draft_model_config
-        # A head copies its target's rope. For text, the axes of a multimodal one are all equal.
-        for name in ("mrope_section", "mrope_interleaved"):
-            (getattr(head.hf_config, "rope_parameters", None) or {}).pop(name, None)
         DFlashQwen3ForCausalLM.__init__(self, vllm_config=vllm_config, prefix=prefix)
         # On dummy weights, vLLM would swap a draft vocabulary for the target's output layer.
         self.has_own_lm_head = self.draft_id_to_target_id is not None
@@ -43,7 +35,7 @@ class DFlashHead(CompleteHead, DFlashQwen3ForCausalLM):
             del self.model.mask_embedding
             self.model.register_buffer("mask_embedding", unused, persistent=False)
 
-        saved = get_hf_file_to_dict("config.json", head.model, head.revision) or {}
+        saved = saved_config(head)
         for attention in self._attentions():
             window, causal = attention.sliding_window, attention.causal
             # speculators trains a full layer unmasked, which vLLM's reading of it loses.
@@ -121,6 +113,10 @@ class DSparkHead(DFlashHead):
         shard = self.lm_head.shard_indices  # A replicated head shares the target's sharded layer.
         return bias[:, shard.padded_org_vocab_start_index : shard.padded_org_vocab_end_index]
 
+
+# vLLM would stop at these names before the plugin can say that it does not serve Domino heads.
+for _architecture in ("DominoDraftModel", "DFlashDominoDraftModel"):
+    ModelRegistry.register_model(_architecture, DFlashHead)
 
 FAMILY = Family(
     heads={"dflash": {"DFlashDraftModel": DFlashHead}, "dspark": {"Qwen3DSparkModel": DSparkHead}}

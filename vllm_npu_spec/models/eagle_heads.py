@@ -10,6 +10,7 @@ from vllm.model_executor.models import llama_eagle, llama_eagle3, qwen3_eagle3
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
 from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.unloaded import MissingWeights
 
 
 def aux_layers(spec: SpeculativeConfig) -> tuple[int, ...]:
@@ -28,31 +29,18 @@ def count_aux_layers(spec: SpeculativeConfig) -> None:
 
 
 class CompleteHead(nn.Module):
-    """vLLM leaves a head's missing tensors uninitialised, which only shows as lost acceptance."""
+    """What all heads need beyond vLLM's classes."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Without `kwargs`, every start would warn about the head and pipeline parallelism."""
         return super().forward(*args, **kwargs)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        floats = {name: p for name, p in self.named_parameters() if p.is_floating_point()}
-        for parameter in floats.values():
-            parameter.data.fill_(torch.nan)
         tensors = dict(weights)
+        maps_words = getattr(self, "draft_id_to_target_id", None) is not None
+        if maps_words and not any("d2t" in name for name in tensors):
+            raise MissingWeights("d2t")
         super().load_weights(tensors.items())  # type: ignore[misc]
-        missing = [name for name, parameter in floats.items() if parameter.isnan().any()]
-        optional = ["model.embed_tokens.weight", "model.fc.bias"]
-        if getattr(self, "draft_id_to_target_id", None) is None:
-            optional.append("lm_head.weight")
-        elif not any("d2t" in name for name in tensors):
-            missing.append("d2t")
-        if absent := [name for name in missing if name not in optional]:
-            raise ValueError(
-                f"The draft head's checkpoint lacks {', '.join(absent)}. Download it again, and "
-                "check that the speculative method matches the head."
-            )
-        if "model.fc.bias" in missing:
-            self.get_submodule("model.fc").register_parameter("bias", None)
 
 
 class EagleHead(CompleteHead, llama_eagle.EagleLlamaForCausalLM):
@@ -62,6 +50,12 @@ class EagleHead(CompleteHead, llama_eagle.EagleLlamaForCausalLM):
         llama_eagle.EagleLlamaForCausalLM.__init__(self, vllm_config=vllm_config, prefix=prefix)
         fc = self.get_submodule("model.fc")
         fc.bias = nn.Parameter(torch.zeros(len(fc.get_parameter("weight"))), requires_grad=False)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        tensors = dict(weights)
+        if not any(name.endswith("fc.bias") for name in tensors):
+            self.get_submodule("model.fc").register_parameter("bias", None)
+        super().load_weights(tensors.items())
 
 
 class EagleQwen2Head(EagleHead):

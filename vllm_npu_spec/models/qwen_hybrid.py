@@ -48,6 +48,7 @@ class Mtp:
     logits_processor: Any
     lm_head: Any
     supports_multimodal = False
+    stored_under = "mtp"  # in the checkpoint, where the target has layers of the same names
     has_own_embed_tokens = False  # vLLM would keep a second copy of the target's.
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from vllm.config import ModelConfig, VllmConfig
 
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.registry import HEADS
+from vllm_npu_spec.models.unloaded import CHECKED_FORMAT
 from vllm_npu_spec.quantization.formats import find_description, unsupported
 from vllm_npu_spec.quantization.loader import LOAD_FORMAT
 from vllm_npu_spec.quantization.rotation import check_rotation
@@ -37,7 +38,7 @@ def configure_quantization(config: VllmConfig) -> None:
         _check_head(config)
     if quantized and load.load_format in ("auto", "hf", "safetensors"):
         load.load_format = LOAD_FORMAT
-    elif quantized and load.load_format not in (LOAD_FORMAT, "dummy"):
+    elif quantized and load.load_format not in (LOAD_FORMAT, CHECKED_FORMAT, "dummy"):
         raise ValueError(
             f"vllm-npu-spec cannot read quantized weights with the {load.load_format} loader. "
             "Start without --load-format."

@@ -48,11 +48,9 @@ class W8A8Loader(DefaultModelLoader):
         quantized = vllm_config.quant_config
         if quantized and quantized.model == model_config.model:
             self.tensors = quantized.contents.tensors
-            # vLLM lets a quantized model lack tensors. Only an MTP module, which shares some, may.
-            self.enable_weights_track = is_target = model_config is vllm_config.model_config
-            if quantized.contents.rotated and not is_target:
+            if quantized.contents.rotated and model_config is not vllm_config.model_config:
                 self.rotated_mtp = quantized.contents
-            for name, module in model.named_modules():
+            for name, module in model.named_modules(prefix=getattr(model, "stored_under", "")):
                 is_linear = isinstance(module, LinearBase)
                 parts = stored_parts((is_linear and module.prefix) or name, self.tensors)
                 self._match_bias(module, parts, model_config.dtype)
@@ -70,16 +68,17 @@ class W8A8Loader(DefaultModelLoader):
 
     def _match_bias(self, module: nn.Module, parts: list[str], dtype: torch.dtype) -> None:
         """Outlier suppression shifts a norm's output, and the next layers' biases shift it back."""
-        stored = any(f"{part}.bias" in self.tensors for part in parts)
-        if isinstance(module, NORMS) and stored:
+        stored = [f"{part}.bias" in self.tensors for part in parts]
+        if isinstance(module, NORMS) and any(stored):
             add_parameter(module, "bias", torch.zeros_like(module.weight))
             self.biased.append(module)
         elif isinstance(module, LinearBase) and hasattr(module, "quant_bias"):
             module.bias = None  # `quant_bias` includes it.
-        elif isinstance(module, LinearBase) and stored and module.bias is None:
+        elif isinstance(module, LinearBase) and any(stored) and module.bias is None:
             outputs = len(module.weight) * getattr(module.weight, "packed_factor", 1)
             zeros = module.weight.new_zeros(outputs, dtype=dtype)
             add_parameter(module, "bias", zeros, output_dim=0, weight_loader=module.weight_loader)
+            module.bias.is_optional = not all(stored)  # A part without a bias keeps its zeros.
             self.biased.append(module)
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:

@@ -33,7 +33,7 @@ def take(layer: nn.Module, name: str) -> Tensor:
     data = getattr(layer, name).data
     if data.is_floating_point() and data.isnan().any():
         where = getattr(layer, "prefix", None) or layer.layer_name
-        raise ValueError(f"The checkpoint lacks a {name} for {where}. Download it again.")
+        raise ValueError(f"The checkpoint has NaN in the {name} of {where}. Quantize it again.")
     delattr(layer, name)
     return data
 
@@ -80,8 +80,8 @@ class Int8Linear(LinearMethodBase):
                 weight_loader(parameter, loaded.flatten(), *([] if shard is None else [shard]))
 
         for name in self.vectors:
-            dtype, blank = (torch.int32, 0) if name == "quant_bias" else (torch.float32, torch.nan)
-            vector = torch.full([outputs], blank, dtype=dtype)
+            dtype = torch.int32 if name == "quant_bias" else torch.float32
+            vector = torch.zeros(outputs, dtype=dtype)
             add_parameter(layer, name, vector, output_dim=0, weight_loader=load)
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -178,7 +178,7 @@ class Int8Experts(RoutesOnDevice, FusedMoEMethodBase):
         for name, (outputs, inputs) in shapes.items():
             values = torch.empty(num_experts, outputs * self.bits // 8, inputs, dtype=torch.int8)
             add_parameter(layer, f"{name}_weight", values, weight_loader=weight_loader)
-            scale = torch.full((num_experts, outputs, 1), torch.nan, dtype=torch.float32)
+            scale = torch.zeros(num_experts, outputs, 1, dtype=torch.float32)
             add_parameter(
                 layer, f"{name}_weight_scale", scale, weight_loader=load, quant_method="channel"
             )

@@ -12,11 +12,12 @@ from safetensors.torch import load
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.transformers_utils.repo_utils import get_hf_file_bytes, get_hf_file_to_dict
+from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.log import logger
+from vllm_npu_spec.models.head_configs import saved_config
 
 MATCHES_KEY = "matches_rotated_target"
 GAIN_FILE, GAIN_TENSOR = "rot.safetensors", "rot.weight"  # Q^T diag(g) Q, from GLM-5's recipes
@@ -90,9 +91,7 @@ def _misreads(config: VllmConfig) -> bool:
         return False
     if spec.method == "mtp" and target.get_name() == "ascend":
         return False
-    head = spec.draft_model_config
-    settings = get_hf_file_to_dict("config.json", head.model, head.revision) or {}
-    return not settings.get(MATCHES_KEY)
+    return not saved_config(spec.draft_model_config).get(MATCHES_KEY)
 
 
 def _misfit(config: VllmConfig, fault: str) -> ValueError:

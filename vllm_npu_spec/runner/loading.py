@@ -1,11 +1,15 @@
 """Load the models, and assemble the step around them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from safetensors import SafetensorError
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import get_model
 from vllm.utils.gc_utils import freeze_gc_heap
 
+from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.cache import Cache
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.attention.stateful import stateful_layers
@@ -14,6 +18,7 @@ from vllm_npu_spec.layers.packing import fuse_norms, pack_weights
 from vllm_npu_spec.models.checks import is_listed
 from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.models.standard import check_layers
+from vllm_npu_spec.models.unloaded import MissingWeights, check_loaded, checked_loading
 from vllm_npu_spec.quantization.rotation import fold_rotation
 from vllm_npu_spec.runner.step import Step
 from vllm_npu_spec.sampling.sampler import Sampler
@@ -35,22 +40,12 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
         max_drafts=config.num_speculative_tokens,
         block_tokens=block_size * config.parallel_config.decode_context_parallel_size,
     )
-    loading, advice = config.model_config.model, Proposer.if_weights_missing
-    try:
-        target = get_model(vllm_config=config)
+    with checked_loading(config):
+        with _explaining(config.model_config.model, Proposer.if_weights_missing):
+            target = get_model(vllm_config=config)
+            check_loaded(target)
         check_layers(target, config.model_config, config)
-        if spec:
-            loading, advice = spec.model, PROPOSERS[spec.method].if_weights_missing
-        with drafter_ranks(config):
-            proposer = PROPOSERS[spec.method](config, target, rows) if spec else None
-    except SafetensorError as error:
-        raise ValueError(
-            f"A weight file of {loading} is truncated or damaged ({error}). Download it again."
-        ) from error
-    except ValueError as error:
-        if "not initialized from checkpoint" not in str(error):
-            raise
-        raise ValueError(f"{loading} lacks weights ({error}). {advice}") from error
+        proposer = _load_proposer(config, target, rows) if spec else None
     models = [target]
     if is_listed(config.model_config):
         fuse_norms(target)
@@ -73,3 +68,25 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
     )
     layers = {name: layer for model in models for name, layer in stateful_layers(model).items()}
     return step, Cache(device, layers, rows.padding + 1, block_size, config.model_config.dtype)
+
+
+def _load_proposer(config: VllmConfig, target: VllmModule, rows: Rows) -> Proposer:
+    spec = config.speculative_config
+    kind = PROPOSERS[spec.method]
+    with _explaining(spec.model, kind.if_weights_missing), drafter_ranks(config):
+        proposer = kind(config, target, rows)
+        if proposer.model:
+            check_loaded(proposer.model)
+    return proposer
+
+
+@contextmanager
+def _explaining(model: str, if_weights_missing: str) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise ValueError(
+            f"A weight file of {model} is truncated or damaged ({error}). Download it again."
+        ) from error
+    except MissingWeights as error:
+        raise ValueError(if_weights_missing.format(model=model, names=error)) from None

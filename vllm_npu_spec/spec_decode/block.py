@@ -10,9 +10,13 @@ from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.devices.span import Layout
-from vllm_npu_spec.models.block_heads import setting
 from vllm_npu_spec.models.eagle_heads import aux_layers
-from vllm_npu_spec.spec_decode.heads import check_head
+from vllm_npu_spec.models.head_configs import (
+    merge_block_keys,
+    restore_architecture,
+    use_trained_rope,
+)
+from vllm_npu_spec.spec_decode.heads import HEAD_LACKS_WEIGHTS, check_head
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
@@ -33,20 +37,25 @@ class BlockProposer(Proposer):
     Either each mask predicts its own position, or every row predicts the position after it.
     """
 
+    if_weights_missing = HEAD_LACKS_WEIGHTS
     model: VllmModule
 
     @classmethod
     def check(cls, config: VllmConfig) -> None:
         spec = config.speculative_config
-        head, layers = spec.draft_model_config, aux_layers(spec)
-        check_head(spec, layers)
-        for name, served in SERVED_VALUES.items():
-            if (value := setting(head, name)) not in served:
+        head = spec.draft_model_config
+        restore_architecture(spec)
+        merge_block_keys(head)
+        use_trained_rope(spec)
+        projectors = {"projector_type": (None, "dflash", spec.method)}
+        for name, served in (SERVED_VALUES | projectors).items():
+            if (value := getattr(head.hf_config, name, None)) not in served:
                 raise ValueError(
                     f"vllm-npu-spec has no {spec.method} head with {name}={value!r}, so it cannot "
                     f"serve {head.model}. Use a head without that variant."
                 )
-        mask = setting(head, "mask_token_id")
+        layers, mask = aux_layers(spec), getattr(head.hf_config, "mask_token_id", None)
+        check_head(spec, layers)
         for name, valid in (
             ("target_layer_ids", layers),
             ("mask_token_id", isinstance(mask, int) and 0 <= mask < head.get_vocab_size()),
@@ -67,7 +76,7 @@ class BlockProposer(Proposer):
         target.set_aux_hidden_state_layers(aux_layers(spec))
         self.model = load_eagle_model(target, config)
         self.forward = Forward(self.model, "draft", config, rows)
-        self._mask_token = setting(spec.draft_model_config, "mask_token_id")
+        self._mask_token = spec.draft_model_config.hf_config.mask_token_id
         anchor_rows = int(not spec.speculator_config.sample_from_anchor)  # which predict nothing
         decisions = Decisions.of(config)
         # By k. A graph cannot upload a layout, so each batch takes the start of one of these.

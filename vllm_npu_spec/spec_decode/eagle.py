@@ -13,7 +13,8 @@ from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.attention.forward import Forward
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.models.eagle_heads import aux_layers
-from vllm_npu_spec.spec_decode.heads import check_head
+from vllm_npu_spec.models.head_configs import use_trained_rope
+from vllm_npu_spec.spec_decode.heads import HEAD_LACKS_WEIGHTS, check_head
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
@@ -22,11 +23,13 @@ from vllm_npu_spec.state.rows import Rows
 class EagleProposer(Proposer):
     """A head's row at position i pairs the hidden state at i with token i + 1."""
 
+    if_weights_missing = HEAD_LACKS_WEIGHTS
     model: VllmModule
 
     @classmethod
     def check(cls, config: VllmConfig) -> None:
         spec = config.speculative_config
+        use_trained_rope(spec)
         check_head(spec, aux_layers(spec) if spec.uses_aux_hidden_states else ())
 
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:

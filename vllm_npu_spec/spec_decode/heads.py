@@ -7,6 +7,11 @@ from vllm.config import SpeculativeConfig
 from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.models.shapes import is_latent
 
+HEAD_LACKS_WEIGHTS = (
+    "The head {model} lacks {names}. Download it again, and check that the speculative method "
+    "matches the head."
+)
+
 
 def check_head(spec: SpeculativeConfig, layers: Sequence[int] = ()) -> None:
     """`layers` are the target's layers whose input it reads."""

@@ -6,12 +6,14 @@ from torch import Tensor
 from vllm.config import VllmConfig
 
 from vllm_npu_spec.spec_decode.eagle import EagleProposer
+from vllm_npu_spec.spec_decode.heads import check_head
 
 
 class MtpProposer(EagleProposer):
     if_weights_missing = (
-        "These are the drafter's, so the checkpoint has no MTP module, or only part of one; "
-        "transformers saves none. Use the original checkpoint, or another speculative method."
+        "{model} lacks weights: {names}. These are the drafter's, so the checkpoint has no MTP "
+        "module, or only part of one; transformers saves none. Use the original checkpoint, or "
+        "another speculative method."
     )
 
     @classmethod
@@ -26,7 +28,7 @@ class MtpProposer(EagleProposer):
                 "vllm-npu-spec does not support several MTP modules in the speculative config. "
                 "Set num_speculative_tokens to 1."
             )
-        super().check(config)
+        check_head(config.speculative_config)
 
     def output_layer(self, output: Tensor, features: Tensor) -> tuple[Any, Any, Tensor]:
         """Each family keeps it in another place."""

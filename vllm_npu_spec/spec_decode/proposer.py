@@ -97,7 +97,7 @@ class Proposer(ABC):
     """A drafter: its limits, its checks and its passes."""
 
     has_model = True
-    if_weights_missing = "Download it again."
+    if_weights_missing = "{model} lacks weights: {names}. Download it again."
     extra_rows = 0  # by which its longest query exceeds the target's k + 1
     model: VllmModule | None = None
 
@@ -108,7 +108,10 @@ class Proposer(ABC):
 
     @classmethod  # noqa: B027
     def check(cls, config: VllmConfig) -> None:
-        """Raise ValueError for a drafter that cannot serve this target, before any weights load."""
+        """Raise ValueError for a drafter that cannot serve this target, before any weights load.
+
+        It may first correct the drafter's own config, and may run more than once.
+        """
 
     @abstractmethod
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
