@@ -109,8 +109,7 @@ def follow(logs, router, arguments):
     if not logs:
         return None
     inputs, ids = map(torch.cat, zip(*logs, strict=True))
-    dist = torch.cdist(x, inputs)
-    distance, nearest = dist.min(-1)
+    distance, nearest = torch.cdist(x, inputs).min(-1)
     found, theirs = distance < SAME_TOKEN * x.norm(dim=-1), ids[nearest]
 
     def differs():
@@ -120,13 +119,8 @@ def follow(logs, router, arguments):
     # The direction that raises the logits of their experts by 1, and lowers all others by 1.
     signs = torch.full((len(x), len(router.weight)), -1.0).scatter(1, theirs, 1.0)
     direction = signs @ torch.linalg.pinv(router.weight).T
-    forks = ((dist < 1.3 * distance[:, None]) & (ids[None] != theirs[:, None]).any(-1)).any(-1) & found  # DEBUG
-    n0, used = int(differs().sum()), 0  # DEBUG
     for _ in range(16):
-        used += bool(differs().any())  # DEBUG
         x += ROUTER_MARGIN / 16 * direction * differs()[:, None]
-    rel = (distance / x.norm(dim=-1))  # DEBUG
-    print(os.environ.get("PYTEST_CURRENT_TEST", "")[-50:].replace(" ", ""), len(x), int((~found).sum()), n0, used, int(forks.sum()), float(rel[found].max()) if found.any() else 0, file=open("/tmp/margins_dbg.txt", "a"))  # DEBUG
     wrong = differs().nonzero()[:, 0].tolist()
     assert not wrong, f"the experts of tokens {wrong} are no near tie with the reference's"
     return x.view_as(arguments[0]), *rest

@@ -14,7 +14,16 @@ from vllm.config import ReasoningConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.e2e.engine import BLOCK, DTYPE, drafted_by, engine, generate, greedy, prompts_of, stats_of
+from tests.e2e.engine import (
+    BLOCK,
+    DTYPE,
+    drafted_by,
+    engine,
+    generate,
+    greedy,
+    prompts_of,
+    stats_of,
+)
 from tests.e2e.oracle import TOKENIZER, assert_sampled
 from tests.e2e.server import serve
 from tests.models.targets import EOS, EXTRA_TOKEN, make_target, make_tokenizer
@@ -213,7 +222,6 @@ def test_a_tool_call_ends_the_thought(zoo, preempts):
                 text = step.text + step.tokens[:i]
                 if text[-1] == CALL and forced([*text[:-1], 5]):
                     spared_at.add(i)
-    print('OUT', *(''.join({THINK:'(',END_THINK:')',CALL:'[',END_CALL:']',END_TURN:'|'}.get(t,'.') for t in o) for o in outputs), sep='\nOUT ')
     assert len(spared_at) > 1 and any(END_THINK in output for output in outputs)
 
 

@@ -21,6 +21,7 @@ from vllm_npu_spec.sampling.grammar import Grammar
 from vllm_npu_spec.sampling.thinking import ThinkingBudget
 from vllm_npu_spec.state.rows import Request
 
+DSML = "｜DSML｜"  # noqa: RUF001
 REQUEST = ChatCompletionRequest(messages=[{"role": "user", "content": ""}])
 # They name no markers, or need a checkpoint's own template, so vLLM has no budget for them as is.
 NO_BUDGET = {
@@ -94,7 +95,7 @@ def test_each_tag_ends_the_budget_if_it_ends_the_thought(tags, monkeypatch, name
 @pytest.mark.parametrize(
     ("name", "tokens", "ending"),
     [
-        ("deepseek_v4", ["<think>", "</think>", "｜DSML｜", ".<", ">\n"], ".<｜DSML｜tool_calls>\n"),  # noqa: RUF001
+        ("deepseek_v4", ["<think>", "</think>", DSML, ".<", ">\n"], f".<{DSML}tool_calls>\n"),
         ("olmo3", [".<", ">\n"], ".</think>\n"),
         ("kimi_k3", ["<|open|>", "<|close|>", "<|sep|>"], "<|open|>response<|sep|>"),
     ],

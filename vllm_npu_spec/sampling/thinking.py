@@ -108,7 +108,7 @@ class ThinkingBudget:
         return text.unfold(1, self._width, 1)
 
     def _advance(self, draws: Draws, tails: Tensor, num_new: Tensor) -> tuple[Tensor, Tensor]:
-        """Each draw's deadline and `in_call`. Its row has yet to count its last `num_new` tokens."""
+        """Each draw's deadline and `in_call`. Its row has not counted the last `num_new` tokens."""
         width, device = self._marker_width, tails.device
         places = tails[..., -width:].long() * width + torch.arange(width, device=device)
         found = self.fits.index_select(0, places.flatten()).view(*places.shape, -1).all(2)
