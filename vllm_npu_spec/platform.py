@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from vllm_npu_spec.config.callers import hook_caller, max_num_seqs_is_default
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.selection import VARIABLE, check_requested, check_torch_npu
 from vllm_npu_spec.frontend.startup import explain_failures, note_failures
@@ -29,8 +30,6 @@ class NpuSpecPlatform(Platform):
     # Ray must not hide the other devices from a worker: collectives need to see them.
     ray_noset_device_env_vars = [f"RAY_EXPERIMENTAL_NOSET_{device_control_env_var}"]  # noqa: RUF012
     simple_compile_backend = "eager"
-    # Of the engine that was configured last: vLLM does not say which one a request is for.
-    _config: "VllmConfig | None" = None
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -40,15 +39,13 @@ class NpuSpecPlatform(Platform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         if parser is not None:  # The command line is being built; `--help` needs none of the rest.
             if (middleware := parser.get_default("middleware")) is not None:
-                guard = "vllm_npu_spec.config.calls.RefuseRoutes"
-                ending = "vllm_npu_spec.frontend.shutdown.EndOpenRequests"
                 explain_failures()
-                media = "vllm_npu_spec.config.media.ExplainMedia"
-                prefills = "vllm_npu_spec.frontend.prefills.PrefillsWithoutLogprobs"
-                parser.set_defaults(middleware=[*middleware, prefills, ending, guard, media])
+                ours = "vllm_npu_spec.frontend.middleware.Middleware"
+                parser.set_defaults(middleware=[*middleware, ours])
             return
         from vllm_npu_spec.config.features import check_vllm_version
 
+        max_num_seqs_is_default.set(getattr(hook_caller(), "max_num_seqs", 0) is None)
         check_requested()
         check_vllm_version()
         _device.load()
@@ -94,7 +91,7 @@ class NpuSpecPlatform(Platform):
         check_drafter(vllm_config, _device)
         configure_quantization(vllm_config)
         decide(vllm_config, _device)
-        cls._config = vllm_config
+        max_num_seqs_is_default.set(False)  # vLLM runs these hooks again on copies of the config.
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
@@ -117,8 +114,9 @@ class NpuSpecPlatform(Platform):
         from vllm_npu_spec.config.media import check_prompt
         from vllm_npu_spec.config.requests import check_request
 
-        check_prompt(processed_inputs, cls._config and cls._config.model_config)
-        check_request(params, cls._config)
+        config = hook_caller().vllm_config  # A process may hold several engines.
+        check_prompt(processed_inputs, config.model_config)
+        check_request(params, config)
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:

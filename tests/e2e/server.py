@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import openai
+import psutil
 
 from tests.processes import process_group
 
@@ -62,6 +63,12 @@ class Server:
     def metric(self, name):
         """One value for each set of labels."""
         return [float(v) for v in re.findall(rf"^{name}{{.*}} (\S+)$", self.get("/metrics"), re.M)]
+
+    def suspend_engine(self):
+        """So that no request can finish."""
+        children = psutil.Process(self.process.pid).children()
+        (core,) = (child for child in children if "EngineCore" in "".join(child.cmdline()[:1]))
+        core.suspend()
 
     def wait_until_ready(self):
         deadline = time.monotonic() + START_SECONDS

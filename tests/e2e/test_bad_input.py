@@ -8,10 +8,15 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs, ModelRegistry
+from vllm.exceptions import VLLMValidationError
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.input_processor import InputProcessor
 
-from tests.e2e.engine import DEVICE, DTYPE, drafted_by, engine
+from tests.e2e.engine import DEVICE, DTYPE, assert_greedy, drafted_by, engine, generate, greedy
 from tests.models import heads
+from tests.models.targets import VOCAB
 from vllm_npu_spec.config.settings import Settings
+from vllm_npu_spec.devices import get_device
 
 
 def configure(model, **options):
@@ -188,3 +193,39 @@ def test_settings_as_people_type_them(zoo, given, expected):
     spec = {"method": "ngram", "num_speculative_tokens": 2}
     config = configure(zoo.target(), speculative_config=spec, additional_config={"npu_spec": given})
     assert Settings.of(config).adaptive is expected
+
+
+def test_each_engine_of_a_process_checks_requests_against_its_own_vocabulary(zoo):
+    wide, prompts = zoo.target(vocab_size=2 * VOCAB), [[1, VOCAB]]
+    narrow = zoo.with_larger_tokenizer(zoo.target("gemma3_vision"))  # vLLM lets its id through.
+    earlier = InputProcessor(configure(narrow))
+    with engine(wide, enforce_eager=True) as llm:
+        with pytest.raises(VLLMValidationError, match="out of the text model's vocabulary"):
+            earlier.process_inputs("0", {"prompt_token_ids": prompts[0]}, greedy(), ("generate",))
+        configure(narrow)
+        assert_greedy(wide, prompts, generate(llm, prompts, greedy(3)))
+
+
+@pytest.mark.parametrize(
+    ("options", "served"),
+    [
+        ({}, 32),
+        ({"performance_mode": "throughput"}, 32),
+        ({"max_num_batched_tokens": 100}, 25),
+        ({"max_num_active_seqs": 40}, 40),
+        ({"max_num_seqs": 200}, 200),
+        ({"max_num_seqs": 256}, 256),
+        ({"max_num_seqs": 1024}, 1024),
+        ({"max_num_seqs": 512, "performance_mode": "throughput"}, 512),
+    ],
+)
+def test_only_a_hybrids_default_number_of_requests_is_lowered(zoo, monkeypatch, options, served):
+    """A row takes about 50 KB here, and the states may have a quarter of the card."""
+    monkeypatch.setattr(type(get_device()), "total_memory", lambda *_: 8 << 20)
+    arguments = EngineArgs(zoo.with_mtp("qwen3_5")[0].path, **options)
+    config = arguments.create_engine_config(UsageContext.LLM_CLASS)
+    assert config.scheduler_config.max_num_seqs == served
+    # vLLM runs the hooks again in the engine's process, where another card may be seen.
+    monkeypatch.setattr(type(get_device()), "total_memory", lambda *_: 1 << 20)
+    config.__post_init__()
+    assert config.scheduler_config.max_num_seqs == served

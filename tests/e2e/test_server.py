@@ -1,11 +1,11 @@
 """The README's first command, as the `openai` client sees it."""
 
 import json
-import time
 
 import openai
 import pytest
 
+from tests.e2e import routes
 from tests.e2e.engine import DEVICE
 from tests.e2e.server import REQUEST_SECONDS, serve
 
@@ -40,7 +40,8 @@ def server(folder):
     if DEVICE == "npu-sim":  # The rig is slow, and its CPU emulates half precision.
         flags += ["--max-num-seqs", 1, "--max-model-len", 256, "--dtype", "float32"]
         flags += ["--kv-cache-memory-bytes", "64M"]
-    with serve(folder, MODEL, *flags, env={"NPU_SIM_STATS_DIR": str(folder)}) as server:
+    env = routes.ENV | {"NPU_SIM_STATS_DIR": str(folder)}
+    with serve(folder, MODEL, *flags, *routes.FLAGS, env=env) as server:
         yield server
 
 
@@ -110,17 +111,15 @@ def test_only_the_worker_uses_the_npu(server, folder):
     assert worker["aten_ops_checked"] > 0
 
 
-def test_sigterm_ends_eight_open_streams_and_the_server(server):
+def test_sigterm_marks_the_open_answers_of_every_route_and_ends_the_server(server):
     """Last, as it stops the server."""
-    streams = [
-        chat(server, stream=True, max_tokens=200, extra_body={"ignore_eos": True}) for _ in range(8)
-    ]
-    deadline = time.monotonic() + REQUEST_SECONDS
-    # A reply's headers are sent before the engine has its request.
-    while sum(sum(server.metric(f"vllm:num_requests_{x}")) for x in ("running", "waiting")) < 8:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    server.process.terminate()
-    # A stream that hangs would end in its client's timeout.
-    assert [list(stream)[-1].choices[0].finish_reason for stream in streams] == ["abort"] * 8
+    begun = server.client.responses.create(
+        model=MODEL, input=QUESTION, temperature=0, max_output_tokens=200, stream=True
+    )
+    next(event for event in begun if event.type == "response.output_text.delta")
+    server.suspend_engine()
+    with routes.open_requests(server, MODEL):
+        server.process.terminate()
+    with pytest.raises(openai.APIError, match="cut off"):
+        list(begun)
     assert server.process.wait(REQUEST_SECONDS) == 0

@@ -1,30 +1,48 @@
 """When `vllm serve` cannot start, the last line of its log says why."""
 
 import json
+import multiprocessing
 import os
+import pkgutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from pydantic import ValidationError
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.e2e.engine import DEVICE, DTYPE, drafted_by
 from tests.e2e.server import START_SECONDS, free_port, launch
 from tests.e2e.test_bad_input import configure, edited
-from vllm_npu_spec.frontend.startup import NOTE, explain_failures
+from vllm_npu_spec.frontend.startup import NOTE
 from vllm_npu_spec.quantization import formats
 from vllm_npu_spec.quantization.formats import find_description
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
+SERVE = "/usr/bin/vllm serve model"
 
 
 @pytest.fixture
-def log_of(monkeypatch, capsys):
-    """What the command line prints for the error that `configure` raises."""
+def run_as(monkeypatch):
+    """Build the server's parser, as the program with this command line does."""
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     monkeypatch.setenv(NOTE, "")
-    explain_failures()
+
+    def run_as(line):
+        monkeypatch.setattr(sys, "argv", line.split())
+        return ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
+
+    return run_as
+
+
+@pytest.fixture
+def log_of(capsys):
+    """What this process prints if nobody catches the error that `configure` raises."""
 
     def log_of(model, raises=Exception, **options):
         with pytest.raises(raises) as caught:
@@ -55,26 +73,45 @@ def log_of(monkeypatch, capsys):
         ),
     ],
 )
-def test_a_refusal_is_one_line(zoo, log_of, options, reason):
+def test_a_refusal_is_one_line(zoo, run_as, log_of, options, reason):
+    run_as(SERVE)
     assert log_of(zoo.target(), ValidationError, **options) == f"Cannot start: {reason}\n"
 
 
-def test_any_other_error_keeps_its_traceback(zoo, log_of):
-    broken = Path(edited(zoo, zoo.target()), "config.json")
-    broken.write_text("{")
-    log = log_of(str(broken.parent))
-    assert "Traceback" in log and "not a valid JSON file" in log.splitlines()[-1]
+def test_any_other_error_keeps_its_traceback(zoo, run_as, log_of):
+    run_as(SERVE)
+    log = log_of(zoo.target(), TypeError, no_such_option=1)
+    assert "Traceback" in log and "no_such_option" in log.splitlines()[-1]
+
+
+@pytest.mark.parametrize("line", ["mine.py", "mine.py serve", "vllm run-batch", SERVE])
+def test_other_programs_and_a_started_server_keep_their_traceback_and_children(
+    zoo, run_as, log_of, monkeypatch, line
+):
+    parser, child = run_as(line), Mock()
+    monkeypatch.setattr(multiprocessing, "active_children", lambda: [child])
+    if line == SERVE:
+        app = FastAPI()
+        for name in parser.get_default("middleware"):
+            app.add_middleware(pkgutil.resolve_name(name))
+        with TestClient(app):  # which starts it
+            pass
+    assert "Traceback" in log_of(zoo.target(), ValidationError, enable_lora=True)
+    child.terminate.assert_not_called()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("owner", ["target", "drafter"])
-def test_a_byte_order_mark_is_named(zoo, log_of, owner, encoding):
+def test_a_byte_order_mark_is_named(zoo, run_as, log_of, owner, encoding):
+    run_as(SERVE)
     paths = {"target": edited(zoo, zoo.target()), "drafter": edited(zoo, zoo.target())}
     file = Path(paths[owner], "config.json")
     file.write_text(file.read_text(), encoding=encoding)
     spec = drafted_by(zoo.target(), 2, model=paths["drafter"])
     log = log_of(paths["target"], speculative_config=spec)
-    assert log.startswith(f"Cannot start: {file} starts with a byte-order mark")
+    assert log.startswith("Cannot start: ") and log.count("\n") == 1
+    assert paths[owner] in log and "byte-order mark" in log
+    assert ("UTF-8 BOM" if encoding == "utf-8-sig" else "byte 0xff in position 0") in log
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,10 +1,8 @@
 """What vLLM can ask of a running worker and the plugin lacks, by method and by HTTP route."""
 
+from argparse import Namespace
+from collections.abc import Mapping
 from typing import NoReturn
-
-from starlette.datastructures import QueryParams
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 SLEEP, WEIGHTS, LORA = "sleep mode", "changing weights while serving", "LoRA"
 FIXES = {
@@ -60,28 +58,15 @@ def refuse(method: str, *args: object, **kwargs: object) -> NoReturn:
     raise NotImplementedError(_message(REFUSED_METHODS[method], method))
 
 
-class RefuseRoutes:
-    """Answers before the engine is asked, as a worker's refusal would come too late.
+def route_refusal(path: str, query: Mapping[str, str], args: Namespace) -> str | None:
+    """For the API server to answer before the engine is asked, as a worker's refusal is too late.
 
     vLLM pauses its scheduler before it tells a worker to sleep. And after one worker's error it
     leaves the other workers' replies unread, to be taken for those of the next call.
     """
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-        feature = REFUSED_ROUTES.get(path)
-        if feature is None or scope["type"] != "http" or self._is_served(path, scope):
-            return await self.app(scope, receive, send)
-        error = {"message": _message(feature, path), "type": "BadRequestError", "code": 400}
-        await JSONResponse({"error": error}, 400)(scope, receive, send)
-
-    @staticmethod
-    def _is_served(path: str, scope: Scope) -> bool:
-        if path == "/sleep":
-            return QueryParams(scope["query_string"]).get("level") == "0"
-        # The user's own extension of the worker may have the method.
-        extended = bool(scope["app"].state.args.worker_extension_cls)
-        return extended and REFUSED_ROUTES[path] == WEIGHTS
+    feature = REFUSED_ROUTES.get(path)
+    if feature is None or (path == "/sleep" and query.get("level") == "0"):
+        return None
+    if feature == WEIGHTS and args.worker_extension_cls:  # The user's extension may serve it.
+        return None
+    return _message(feature, path)

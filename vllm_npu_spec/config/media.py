@@ -1,10 +1,7 @@
 """Only text is served, also from a checkpoint that holds a vision or audio tower."""
 
-import json
 from typing import Any
 
-from starlette.datastructures import MutableHeaders
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 
@@ -36,9 +33,9 @@ def log_text_only(model: ModelConfig) -> None:
     logger.info("Only the text model of %s is loaded. Requests with media get a 400.", model.model)
 
 
-def check_prompt(prompt: Any, model: ModelConfig | None) -> None:
+def check_prompt(prompt: Any, model: ModelConfig) -> None:
     """For a model with a tower, vLLM lets through placeholder ids that have no embedding."""
-    if model is None or not model.is_multimodal_model:
+    if not model.is_multimodal_model:
         return
     if (largest := max(prompt.get("prompt_token_ids") or [0])) >= model.get_vocab_size():
         raise VLLMValidationError(
@@ -63,50 +60,10 @@ def find_media(content: Any) -> str | None:
     return None
 
 
-class ExplainMedia:
-    """vLLM refuses media itself, but blames the model or a flag that would not help here.
-
-    Only the message of its 400 is replaced, so a request that succeeds is never parsed twice.
-    """
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] != "POST":
-            return await self.app(scope, receive, send)
-        request: list[bytes] = []
-        refusal: list[Message] = []
-
-        async def listen() -> Message:
-            message = await receive()
-            request.append(message.get("body", b""))
-            return message
-
-        async def answer(message: Message) -> None:
-            if not refusal and message.get("status") != 400:
-                request.clear()
-                return await send(message)
-            refusal.append(message)
-            if message["type"] == "http.response.body" and not message.get("more_body"):
-                start, *chunks = refusal
-                body = _explained(b"".join(request), b"".join(c.get("body", b"") for c in chunks))
-                MutableHeaders(scope=start)["content-length"] = str(len(body))
-                await send(start)
-                await send({"type": "http.response.body", "body": body})
-
-        await self.app(scope, listen, answer)
-
-
-def _explained(request: bytes, refusal: bytes) -> bytes:
-    try:
-        if (kind := find_media(json.loads(request))) is None:
-            return refusal
-        reply = json.loads(refusal)
-        reply["error"]["message"] = (
+def explain_media(request: Any, refusal: Any) -> None:
+    """vLLM refuses media itself, but blames the model or a flag that would not help here."""
+    if kind := find_media(request):
+        refusal["error"]["message"] = (
             f"The request has a part of type {kind}, but vllm-npu-spec serves only text: it does "
             "not load a checkpoint's vision or audio tower. Send the request without that part."
         )
-    except (ValueError, RecursionError, KeyError, TypeError):  # Either one has another form.
-        return refusal
-    return json.dumps(reply).encode()

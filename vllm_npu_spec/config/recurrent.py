@@ -7,10 +7,10 @@ shared with another request, or taken up at an earlier token.
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
+from vllm_npu_spec.config.callers import max_num_seqs_is_default
 from vllm_npu_spec.log import logger
 
-VLLM_MAX_NUM_SEQS = (256, 1024)  # vLLM's defaults, for smaller and for larger cards
-STATE_SHARE = 0.25  # of a card: the most that the states take under such a default
+STATE_SHARE = 0.25  # of a card: the most that the states take under vLLM's default --max-num-seqs
 
 
 def configure_recurrent(config: VllmConfig, bytes_per_row: int) -> None:
@@ -40,9 +40,7 @@ def configure_recurrent(config: VllmConfig, bytes_per_row: int) -> None:
 def _lower_default_requests(config: VllmConfig, bytes_per_row: int) -> None:
     """Each row's state is allocated at start-up, whether or not a request ever takes the row."""
     limits = config.scheduler_config
-    factor = 2 if config.performance_mode == "throughput" else 1  # by which vLLM raises them
-    defaults = [factor * default for default in VLLM_MAX_NUM_SEQS]
-    if limits.max_num_seqs not in defaults:
+    if not max_num_seqs_is_default.get():
         return
     try:
         allowed = STATE_SHARE * current_platform.get_device_total_memory()
@@ -54,6 +52,6 @@ def _lower_default_requests(config: VllmConfig, bytes_per_row: int) -> None:
     if limits.max_num_seqs < asked:
         logger.info(
             "--max-num-seqs becomes %d: at vLLM's default of %d, recurrent state could take "
-            "%.1f GiB a card. Any value other than %d and %d is kept as given.",
-            *(limits.max_num_seqs, asked, asked * bytes_per_row / 2**30, *defaults),
+            "%.1f GiB a card. Give the flag to choose another number.",
+            *(limits.max_num_seqs, asked, asked * bytes_per_row / 2**30),
         )

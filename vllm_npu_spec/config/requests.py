@@ -58,6 +58,22 @@ REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
     "routed_experts_prompt_start": (0,),
     "watermarking": (False,),
 }
+# The fields of a request that vLLM's beam search drops, with the value that asks for nothing.
+DROPPED_BY_BEAM_SEARCH: dict[str, object] = {
+    **dict.fromkeys(("logit_bias", "bad_words", "min_tokens", "stop", "stop_token_ids")),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_detection")),
+    **dict.fromkeys(("structured_outputs", "thinking_token_budget", "vllm_xargs")),
+    "repetition_penalty": 1,
+    "response_format": {"type": "text"},
+}
+
+
+def beam_search_refusal(body: object) -> str | None:
+    if isinstance(body, dict) and body.get("use_beam_search"):
+        for name, idle in DROPPED_BY_BEAM_SEARCH.items():
+            if body.get(name) and body[name] != idle:
+                return f"Beam search cannot apply {name}. Send the request without one of the two."
+    return None
 
 
 def check_request(params: SamplingParams, config: VllmConfig | None = None) -> None:

@@ -1,73 +1,83 @@
-"""When the server stops: turn new requests away, and end those that are still open."""
+"""Answers that a stopping server or an abort cuts off must not look whole."""
 
 import asyncio
-import signal
-from types import FrameType
+import json
+from collections.abc import AsyncIterator
+from http import HTTPStatus
 from typing import Any
 
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.exceptions import GracefulHTTPError, RetryableRequestError
+from vllm.outputs import RequestOutput
 
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.05
+CUT_OFF = "The answer was cut off, as the server stopped or aborted it. Send the request again."
+STOPPING = "The server is shutting down. Send the request to another one."
 HEALTH_ROUTES = ("/health", "/health_generate", "/ping")
-STOPPING = {
-    "message": "The server is shutting down. Send the request to another one.",
-    "type": "ServiceUnavailableError",
-    "code": 503,
-}
+CUT_OFF_EVENT = "event: error\ndata: {}\n\n".format(
+    json.dumps({"type": "error", "message": CUT_OFF, "error": {"message": CUT_OFF, "code": 503}})
+).encode()
 
 
-class EndOpenRequests:
-    """Finish open requests with the reason `abort`, just before vLLM kills its engine.
+class CutOff(GracefulHTTPError):
+    def __init__(self) -> None:
+        super().__init__(CUT_OFF, HTTPStatus.SERVICE_UNAVAILABLE)
 
-    vLLM kills it from another thread, `--shutdown-timeout` after the signal. What a request then
-    gets is a race: an internal error, or nothing for ever, while the HTTP server waits for it.
-    Until then vLLM would also call itself healthy, and fail each new request.
-    """
 
-    def __init__(self, app: ASGIApp) -> None:
-        self.app, self._signalled = app, asyncio.Event()
+class AbortsFail:
+    """The engine, for a route that would report an aborted request as a finished one."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._signalled.is_set() and _needs_engine(scope):
-            return await JSONResponse({"error": STOPPING}, 503)(scope, receive, send)
-        if scope["type"] != "lifespan" or not _stops_its_engine(scope):
-            return await self.app(scope, receive, send)
-        ending = asyncio.create_task(self._end_requests(scope["app"].state.engine_client))
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    async def generate(self, *args: Any, **kwargs: Any) -> AsyncIterator[RequestOutput]:
+        outputs = self._engine.generate(*args, **kwargs)
         try:
-            await self.app(scope, receive, send)
+            async for output in outputs:
+                if any(choice.finish_reason == "abort" for choice in output.outputs):
+                    self.on_abort(output)
+                yield output
         finally:
-            ending.cancel()
+            await outputs.aclose()  # This aborts the request of a client that has hung up.
 
-    async def _end_requests(self, engine: Any) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            _set_on_signal(self._signalled, number)
-        await self._signalled.wait()
-        await asyncio.sleep(engine.vllm_config.shutdown_timeout)
-        outputs = engine.output_processor
-        while True:  # A request that was still being tokenized comes late.
-            outputs.abort_requests(list(outputs.request_states), internal=True)
-            await asyncio.sleep(POLL_SECONDS)
+    def on_abort(self, output: RequestOutput) -> None:
+        raise RetryableRequestError(CUT_OFF)
 
 
-def _needs_engine(scope: Scope) -> bool:
-    return scope.get("method") == "POST" or scope.get("path", "").endswith(HEALTH_ROUTES)
+class ResponsesAbortsFail(AbortsFail):
+    def __init__(self, handler: Any) -> None:
+        super().__init__(handler.engine_client)
+        self._background = handler.background_tasks
+
+    def on_abort(self, output: RequestOutput) -> None:
+        if not output.request_id.startswith(tuple(self._background)):
+            raise CutOff  # vLLM's stream cannot encode the other kind of error.
+        # After an error, a stored response would stay `queued`. This makes it `incomplete`.
+        output.outputs[0].finish_reason = "length"
 
 
-def _stops_its_engine(scope: Scope) -> bool:
-    """Only vLLM's own launcher does so on a signal, and only it sets `server`."""
-    state = scope["app"].state
-    return all(getattr(state, name, None) is not None for name in ("server", "engine_client"))
+def report_aborts(state: Any) -> None:
+    """Completions and chats say `abort` themselves; the responses and messages APIs do not."""
+    if responses := getattr(state, "openai_serving_responses", None):
+        responses.engine_client = ResponsesAbortsFail(responses)
+    if messages := getattr(state, "anthropic_serving_messages", None):
+        messages.engine_client = AbortsFail(messages.engine_client)
 
 
-def _set_on_signal(event: asyncio.Event, number: int) -> None:
-    """The loop has one handler for each signal, which is vLLM's, so this one goes in front."""
-    loop, previous = asyncio.get_running_loop(), signal.getsignal(number)
+def is_turned_away(state: Any, method: str, path: str) -> bool:
+    """While it drains, vLLM would call itself healthy, and fail each new request with a 500."""
+    needs_engine = method == "POST" or path in HEALTH_ROUTES
+    return needs_engine and getattr(state, "draining", False)
 
-    def handle(number: int, frame: FrameType | None) -> None:
-        if not loop.is_closed():
-            loop.call_soon_threadsafe(event.set)
-        if callable(previous):
-            previous(number, frame)
 
-    signal.signal(number, handle)
+async def abort_at_timeout(state: Any) -> None:
+    """Abort open requests just before vLLM kills its engine, after which they might hang."""
+    while not getattr(state, "draining", False):
+        await asyncio.sleep(POLL_SECONDS)
+    await asyncio.sleep(state.engine_client.vllm_config.shutdown_timeout - 2 * POLL_SECONDS)
+    outputs = state.engine_client.output_processor
+    while True:  # A request that was still being tokenized comes late.
+        outputs.abort_requests(list(outputs.request_states), internal=True)
+        await asyncio.sleep(POLL_SECONDS)

@@ -5,15 +5,12 @@ printing of an uncaught error changes, and only on the command line.
 """
 
 import atexit
-import codecs
-import io
 import logging
 import multiprocessing
 import os
 import re
 import sys
 import tempfile
-import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -31,9 +28,17 @@ EXIT_SECONDS = 10
 
 
 def explain_failures() -> None:
-    """In the process that reads the command line."""
-    if not isinstance(sys.excepthook, _Explainer):
+    """In the process that reads the command line, if that is `vllm serve`."""
+    program = Path(sys.argv[0])
+    is_vllm = program.name == "vllm" or program.parts[-4:-1] == ("vllm", "entrypoints", "cli")
+    if is_vllm and sys.argv[1:2] == ["serve"] and not isinstance(sys.excepthook, _Explainer):
         sys.excepthook = _Explainer()
+
+
+def stop_explaining() -> None:
+    """The server has started."""
+    if isinstance(sys.excepthook, _Explainer):
+        sys.excepthook = sys.excepthook.usual_hook
 
 
 def note_failures() -> None:
@@ -55,7 +60,7 @@ def _note(record: logging.LogRecord) -> bool:
 
 class _Explainer:
     def __init__(self) -> None:
-        self._usual_hook = sys.excepthook
+        self.usual_hook = sys.excepthook
         self._note = Path(tempfile.gettempdir(), f"npu-spec-{uuid.uuid4().hex}")
         os.environ[NOTE] = str(self._note)
         atexit.register(self._at_exit)
@@ -65,7 +70,7 @@ class _Explainer:
     ) -> None:
         reason = self._take_note() if "initialization failed" in str(error) else _reason(error)
         if reason is None or logging.getLogger("vllm").isEnabledFor(logging.DEBUG):
-            self._usual_hook(kind, error, trace)
+            self.usual_hook(kind, error, trace)
         if reason is not None:
             _say_last(reason)
 
@@ -98,12 +103,9 @@ def _reason(error: BaseException) -> str | None:
     """None where Python's own traceback ends in the reason."""
     if isinstance(error, ValidationError):
         return " ".join(_sentence(error.title, each) for each in error.errors())
-    for cause in _causes(error):
-        if _met_byte_order_mark(cause):
-            return (
-                f"{_file_being_read(cause) or 'A JSON file of the model'} starts with a byte-order "
-                "mark, which JSON does not allow. Save it as UTF-8 without the mark."
-            )
+    *_, root = _causes(error)
+    if root is not error and isinstance(root, JSONDecodeError | UnicodeDecodeError):
+        return f"{error} ({root}). Save it as JSON in UTF-8, without a byte-order mark."
     return None
 
 
@@ -120,16 +122,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
-
-
-def _met_byte_order_mark(error: BaseException) -> bool:
-    if isinstance(error, UnicodeDecodeError):
-        return error.object.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return isinstance(error, JSONDecodeError) and error.doc.startswith("\ufeff")
-
-
-def _file_being_read(error: BaseException) -> str | None:
-    """A decoding error does not name its file, but the frames that it passed still hold it."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    values = (value for frame in reversed(frames) for value in frame.f_locals.values())
-    return next((value.name for value in values if isinstance(value, io.TextIOWrapper)), None)
