@@ -30,7 +30,6 @@ from vllm.v1.outputs import (
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_npu_spec.attention.stale import StaleValues
 from vllm_npu_spec.config.calls import REFUSED_METHODS, refuse
 from vllm_npu_spec.config.graphs import spare_blocks
 from vllm_npu_spec.connectors.transfers import connect, launch_with_transfers
@@ -47,7 +46,6 @@ class Worker(WorkerBase):
     _waiting: SchedulerOutput | None = None  # between `execute_model` and `sample_tokens`
     _scheduled: tuple[str, ...] = ()
     _profiler: Any = None
-    _stale: StaleValues | None = None
     _connector: ActiveKVConnector | None = None
 
     # vLLM's base class has these, and raises without a reason.
@@ -118,9 +116,6 @@ class Worker(WorkerBase):
         spare = spare_blocks(self.vllm_config, device)
         alignment = device.transfer_alignment if transfers else 1
         self.cache.allocate(kv_cache_config.num_blocks, spare, alignment)
-        if device.kernels.needs_cleared_values(self.cache.dtype):
-            shards = self.parallel_config.decode_context_parallel_size
-            self._stale = StaleValues(self.cache, self.cache.block_size * shards)
         if transfers:
             proposer = self.runner.step.proposer
             drafter_caches = proposer is not None and proposer.model is not None
@@ -150,8 +145,6 @@ class Worker(WorkerBase):
             self._profiler.step()
         if self._connector:
             self._connector.handle_preemptions(scheduler_output)
-        if self._stale:
-            self._stale.clear(scheduler_output)
         if scheduler_output.new_block_ids_to_zero:
             self.cache.zero_blocks(scheduler_output.new_block_ids_to_zero)
         if scheduler_output.kv_cache_block_copies:
@@ -245,7 +238,6 @@ class Worker(WorkerBase):
         self._connector = None
         if hasattr(self, "runner"):
             self.runner.launcher.drop_graphs()
-            self._stale = None
             self.cache.release()
             get_device().release_graphs()
         destroy_model_parallel()

@@ -8,7 +8,6 @@ import torch
 from tests.e2e.drafts import assert_best_drafts, submit, watch_drafts
 from tests.e2e.engine import (
     BLOCK,
-    DTYPE,
     EXACT,
     assert_all_accepted,
     assert_greedy,
@@ -25,7 +24,6 @@ from tests.e2e.engine import (
 )
 from tests.e2e.traffic import Traffic
 from tests.models import heads
-from vllm_npu_spec.devices import get_device
 
 K = 5
 
@@ -101,9 +99,7 @@ def test_a_steady_step_is_one_replay_and_reads_nothing(zoo, monkeypatch):
     steady = traffic.steps[1:]
     assert len(steady) > 15
     assert {step.replays for step in steady} == {1}
-    # A step with a new block also sends its id and, on Ascend, the pages to clear.
-    clears = get_device().kernels.needs_cleared_values(getattr(torch, DTYPE))
-    assert {len(step.copies) for step in steady} == {1, 2 + clears}
+    assert {len(step.copies) for step in steady} == {1, 2}  # the second for a new block's id
     assert max(size for step in steady for size in step.copies) <= 64
     assert not [read for step in steady for read in step.reads]
     assert all(step.launched_ahead for step in steady)

@@ -136,12 +136,11 @@ class Kernels:
         return DeltaRule(layout, decodes, places, scratch)
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
-        """Reads. Store [T, KV heads, width] at `slots` [T] int32, skipping slots of -1."""
-        reference.write_kv(key, value, *cache, slots)
+        """Reads. Store [T, KV heads, width] at `slots` [T] int32, skipping slots of -1.
 
-    def needs_cleared_values(self, dtype: torch.dtype) -> bool:
-        """Whether attention reads past a request's keys, where `write_kv` may have left a NaN."""
-        return False
+        Whatever this device's attention would spread from a masked position is made finite.
+        """
+        reference.write_kv(key, value, *cache, slots)
 
     def causal_attention(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float

@@ -193,7 +193,9 @@ class Attention:
         return (ahead > self.next_tokens) | (ahead < -self.pre_tokens)
 
     def compute(self) -> tuple[Tensor, Tensor]:
-        """A row whose keys are all hidden is NaN. So is one with a NaN in a hidden value."""
+        """A row whose keys are all hidden is NaN. So is one with a NaN in a hidden key or value:
+        CANN adds its mask to the scores.
+        """
         if self.query.is_meta:
             lse = self.query.new_empty(self.query.shape[:2], dtype=torch.float32)
             return self._results(self.query.new_empty(*lse.shape, self.values.shape[-1]), lse)
@@ -212,7 +214,7 @@ class Attention:
                 scores = torch.bmm(q.flatten(1, 2), keys.mT).unflatten(1, q.shape[1:3])
                 if self.sparse_mode:
                     hidden = self._hidden(length - (end - start), q.shape[1], length)
-                    scores.masked_fill_(hidden[:, None], -torch.inf)
+                    scores += torch.where(hidden[:, None], -torch.inf, 0)
                 mixed = torch.bmm(scores.softmax(-1).flatten(1, 2), values)
                 out[rows] = mixed.unflatten(1, q.shape[1:3]).transpose(0, 1)
                 if self.return_softmax_lse:

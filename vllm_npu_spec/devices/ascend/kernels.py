@@ -28,6 +28,7 @@ from vllm_npu_spec.devices.kernels import (
     PagedAttention,
     Routing,
 )
+from vllm_npu_spec.devices.reference import finite
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
 from vllm_npu_spec.devices.sparse import SparseAttention
 
@@ -55,26 +56,16 @@ class AscendKernels(Kernels):
         return (AscendDeltaRule if self.fused else DeltaRule)(layout, decodes, places, scratch)
 
     def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
-        # Slack rows reach past a request's keys, into what a block's last owner left. A masked
-        # NaN among the values would still spread, as 0 * NaN. In MLA the key is the value too.
-        latent = key.shape[-1] > value.shape[-1]
-        if latent:
-            key = key.nan_to_num()
-        if latent or not self.needs_cleared_values(value.dtype):
-            value = value.nan_to_num()
-        torch_npu.npu_scatter_pa_kv_cache(
-            key.contiguous(), value.contiguous(), *cache, slots, cache_mode="Norm"
-        )
-
-    def needs_cleared_values(self, dtype: torch.dtype) -> bool:
-        """In float16 even a rejected draft can overflow, so there each write is made finite."""
-        return self.fused and dtype != torch.float16
+        # The operator adds its mask to the scores, so a NaN in a hidden key spreads too. Slack rows
+        # also reach past a request's keys, into what a block's last owner left.
+        key, value = (finite(x).contiguous() for x in (key, value))
+        torch_npu.npu_scatter_pa_kv_cache(key, value, *cache, slots, cache_mode="Norm")
 
     def causal_attention(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float
     ) -> tuple[Tensor, Tensor]:
         lens = layout.host_lens
-        return dense_attention(query, key, value, lens, lens, scale, self._mask)
+        return dense_attention(query, finite(key), finite(value), lens, lens, scale, self._mask)
 
     def history_attention(
         self,

@@ -67,7 +67,7 @@ def overlapping_views() -> str:
 
 
 def large_pool() -> str:
-    """The last layer's pages lie past 2^31 elements, and are cleared through a view of them all."""
+    """The last layer's pages lie past 2^31 elements."""
     requests = Requests([4, 1], [130, 7])
     host, (blocks, *page) = requests.cache, requests.cache.key.shape
     first = LARGE // host.key[0].numel()
@@ -75,13 +75,10 @@ def large_pool() -> str:
     pool[first:] = on_device(torch.cat(host))
     requests.device_cache = KVCache(*pool[first:].split(blocks))
     key, value, slots = randn(2, 2, 128), randn(2, 2, 128), requests.table[:, 0] * BLOCK + 3
-    host.value[-1] = 0
     REFERENCE.write_kv(key, value, host, slots)
-    key, value, slots, last = on_device((key, value, slots, torch.tensor([len(pool) - 1])))
+    key, value, slots = on_device((key, value, slots))
 
     def work(_: RoleParams) -> list[Tensor]:
-        rows = pool.flatten(1)
-        rows.index_copy_(0, last, torch.zeros_like(rows[:1]))
         DEVICE.kernels.write_kv(key, value, requests.device_cache, slots)
         return [*requests.attend(None), pool[first:]]
 
