@@ -8,13 +8,10 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs, ModelRegistry
-from vllm.exceptions import VLLMValidationError
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.engine.input_processor import InputProcessor
 
-from tests.e2e.engine import DEVICE, DTYPE, assert_greedy, drafted_by, engine, generate, greedy
+from tests.e2e.engine import DEVICE, DTYPE, drafted_by, engine
 from tests.models import heads
-from tests.models.targets import VOCAB
 from vllm_npu_spec.config.settings import Settings
 from vllm_npu_spec.devices import get_device
 
@@ -193,17 +190,6 @@ def test_settings_as_people_type_them(zoo, given, expected):
     spec = {"method": "ngram", "num_speculative_tokens": 2}
     config = configure(zoo.target(), speculative_config=spec, additional_config={"npu_spec": given})
     assert Settings.of(config).adaptive is expected
-
-
-def test_each_engine_of_a_process_checks_requests_against_its_own_vocabulary(zoo):
-    wide, prompts = zoo.target(vocab_size=2 * VOCAB), [[1, VOCAB]]
-    narrow = zoo.with_larger_tokenizer(zoo.target("gemma3_vision"))  # vLLM lets its id through.
-    earlier = InputProcessor(configure(narrow))
-    with engine(wide, enforce_eager=True) as llm:
-        with pytest.raises(VLLMValidationError, match="out of the text model's vocabulary"):
-            earlier.process_inputs("0", {"prompt_token_ids": prompts[0]}, greedy(), ("generate",))
-        configure(narrow)
-        assert_greedy(wide, prompts, generate(llm, prompts, greedy(3)))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import httpx
 import pytest
 import torch
 import transformers
-from vllm import ModelRegistry
+from vllm import EngineArgs, ModelRegistry
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.exceptions import VLLMValidationError
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
@@ -123,7 +123,6 @@ def test_layers_keep_the_options_that_the_kernels_lack():
     torch.testing.assert_close(rope(positions, x.clone())[0], rope(positions, x, x)[0])
 
 
-@slow
 def test_an_unlisted_checkpoint_with_a_tower_serves_its_text_model(zoo):
     tower = dict(TOWER, model_type="clip_vision_model", image_size=28, patch_size=14)
     config = transformers.LlavaConfig(
@@ -135,6 +134,8 @@ def test_an_unlisted_checkpoint_with_a_tower_serves_its_text_model(zoo):
     with engine(target, drafted_by(target, 2), batch_sizes=[2]) as llm:
         loaded = worker_of(llm).runner.step.target.model.named_parameters()
         assert {name.split(".")[0] for name, _ in loaded} == {"language_model"}
+        # Requests are checked against their own engine, not the one that was configured last.
+        EngineArgs(zoo.target(vocab_size=2 * VOCAB).path).create_engine_config()
         with pytest.raises(VLLMValidationError, match="out of the text model's vocabulary"):
             generate(llm, [[1, VOCAB]])
         assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(10)))
