@@ -25,6 +25,6 @@ class SessionSchedulerConfig(SchedulerConfig):
 def configure_scheduler(config: VllmConfig) -> None:
     if not isinstance(config.scheduler_config, SessionSchedulerConfig):
         # A copy, as the constructor would derive and log the limits a second time.
-        extended = object.__new__(SessionSchedulerConfig)
+        extended: Any = object.__new__(SessionSchedulerConfig)
         vars(extended).update(vars(config.scheduler_config))
         config.scheduler_config = extended

@@ -78,7 +78,7 @@ class W8A8Loader(DefaultModelLoader):
             outputs = len(module.weight) * getattr(module.weight, "packed_factor", 1)
             zeros = module.weight.new_zeros(outputs, dtype=dtype)
             add_parameter(module, "bias", zeros, output_dim=0, weight_loader=module.weight_loader)
-            module.bias.is_optional = not all(stored)  # A part without a bias keeps its zeros.
+            vars(module.bias)["is_optional"] = not all(stored)  # A part without one keeps zeros.
             self.biased.append(module)
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
