@@ -122,7 +122,7 @@ def without_progress_thread():
 
 
 @contextmanager
-def side(target, spec, role, policy="fail", lease=10 * PATIENCE, **options):
+def side(target, spec, role, policy="fail", lease=10 * PATIENCE, answers_idle=False, **options):
     """vLLM keeps one connector and one reading of the environment for a whole process.
 
     Its process groups go when any engine stops: the others then rest until a new one starts.
@@ -133,7 +133,7 @@ def side(target, spec, role, policy="fail", lease=10 * PATIENCE, **options):
     with (
         patch.dict(os.environ, env),
         patch.dict(get_device().connectors, NixlConnector={}),  # npu-sim's tensors are the CPU's
-        without_progress_thread(),
+        nullcontext() if answers_idle else without_progress_thread(),
         engine(target, spec, **options) as llm,
     ):
         connector = kv_transfer_state._KV_CONNECTOR_AGENT

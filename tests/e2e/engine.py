@@ -119,8 +119,9 @@ def counters(llm):
 @torch.no_grad()
 def logits_of(module, prompt, output):
     """The reference's logits before each output token."""
+    text = prompt + output[:-1]
     with as_the_engine_routed():
-        return module(torch.tensor([(prompt + output)[:-1]])).logits[0, len(prompt) - 1 :]
+        return module(torch.tensor([text])).logits[0, len(prompt) - 1 :][: len(output)]
 
 
 def prompt_without_ties(checkpoint, length=15):

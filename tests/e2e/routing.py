@@ -73,7 +73,8 @@ def is_router(module):
 
 
 def has_experts(checkpoint):
-    return hasattr(checkpoint, "module") and any(map(is_router, checkpoint.module.modules()))
+    module = getattr(checkpoint, "module", None)
+    return module is not None and any(map(is_router, module.modules()))
 
 
 def forget_routings():

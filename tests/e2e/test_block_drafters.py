@@ -347,7 +347,7 @@ def test_a_key_is_read_inside_dflash_config_or_beside_it(zoo, method, changes, o
         ("z-lab", dflash_config(target_layer_ids=None), "no valid target_layer_ids"),
         ("z-lab", dflash_config(projector_type="domino"), "with projector_type='domino'"),
         ("z-lab", DOMINO, "with projector_type='domino'"),
-        ("deepspec", DOMINO, "with projector_type='domino'"),
+        ("deepspec", DOMINO, "DominoDraftModel"),  # vLLM's own refusal, of the method
         ("z-lab", {"vocab_size": 300}, "made for another target"),
         slow("z-lab", {"architectures": ["DFlash2DraftModel"]}, "architecture DFlash2DraftModel"),
     ],

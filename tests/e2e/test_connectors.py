@@ -254,7 +254,7 @@ def test_parameters_used_again_after_the_prefiller_reused_the_blocks(zoo, policy
     target, (prompt, other) = zoo.target(), prompts_of(BLOCK + 9, 3 * BLOCK - 9)
     small = {"max_model_len": 3 * BLOCK, "num_gpu_blocks_override": 4, "enforce_eager": True}
     with (
-        side(target, None, "kv_producer", **small) as prefiller,
+        side(target, None, "kv_producer", answers_idle=True, **small) as prefiller,
         side(target, None, "kv_consumer", **small) as first,
         side(target, None, "kv_consumer", policy, **small) as second,
     ):

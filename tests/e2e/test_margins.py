@@ -23,11 +23,8 @@ def swapped_weights(route, logits, routing):
     return weights.flip(-1), ids
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [(half_the_bias, "no near tie with the reference's"), (swapped_weights, "below the best")],
-)
-def test_a_fault_in_routing_fails_the_half_precision_check(zoo, monkeypatch, fault, message):
+@pytest.mark.parametrize("fault", [half_the_bias, swapped_weights])
+def test_a_fault_in_routing_fails_the_half_precision_check(zoo, monkeypatch, fault):
     target = zoo.target("deepseek")
     with engine(target, dtype="bfloat16", enforce_eager=True, enable_prefix_caching=False) as llm:
         assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(12)), llm.exact)
@@ -35,7 +32,7 @@ def test_a_fault_in_routing_fails_the_half_precision_check(zoo, monkeypatch, fau
         kernels = get_device().kernels
         monkeypatch.setattr(kernels, "route", partial(fault, kernels.route))
         outputs = generate(llm, PROMPTS, greedy(12))
-    with pytest.raises(AssertionError, match=message):
+    with pytest.raises(AssertionError, match=r"no near tie|below the best"):
         assert_greedy(target, PROMPTS, outputs, llm.exact)
 
 

@@ -98,7 +98,7 @@ def test_a_feature_in_the_config_is_refused_by_name(zoo, model_type, changes, fe
 
 
 def test_a_feature_in_a_layer_is_refused_by_name(zoo):
-    target = unlisted(zoo, "phimoe", **EXPERTS)
+    target = unlisted(zoo, "phimoe", attention_bias=True, lm_head_bias=True, **EXPERTS)
     with pytest.raises(ValueError, match="experts with a custom routing function"), engine(target):
         pass
 
@@ -123,14 +123,18 @@ def test_layers_keep_the_options_that_the_kernels_lack():
     torch.testing.assert_close(rope(positions, x.clone())[0], rope(positions, x, x)[0])
 
 
-def test_an_unlisted_checkpoint_with_a_tower_serves_its_text_model(zoo):
+def llava(zoo):
     tower = dict(TOWER, model_type="clip_vision_model", image_size=28, patch_size=14)
     config = transformers.LlavaConfig(
         text_config=make_config("llama"), vision_config=tower, image_token_index=VOCAB
     )
     module = randomise(transformers.LlavaForConditionalGeneration(config), seed=0)
-    target = zoo.with_larger_tokenizer(zoo.save(module))
     import_class(type(module).__name__)
+    return zoo.with_larger_tokenizer(zoo.save(module))
+
+
+def test_an_unlisted_checkpoint_with_a_tower_serves_its_text_model(zoo):
+    target = llava(zoo)
     with engine(target, drafted_by(target, 2), batch_sizes=[2]) as llm:
         loaded = worker_of(llm).runner.step.target.model.named_parameters()
         assert {name.split(".")[0] for name, _ in loaded} == {"language_model"}

@@ -212,7 +212,7 @@ def test_a_tool_call_ends_the_thought(zoo, preempts):
         (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
     assert bool(preemptions) == preempts
     assert stats["replays"] == stats["decode_steps"] > 0
-    spared_at = set()  # offsets in a step where only a call kept the budget from firing
+    spared_at = set()  # offsets in a step where an accepted call ended an open thought
     for prompt, output, each in zip(prompts, outputs, params, strict=True):
         budget = each.thinking_token_budget
         forced = partial(forced_by_qwens_rules, prompt, budget)
@@ -220,7 +220,7 @@ def test_a_tool_call_ends_the_thought(zoo, preempts):
         for step in (s for s in steps if s.text == (prompt + output)[: len(s.text)]):
             for i in range(1, len(step.tokens)):
                 text = step.text + step.tokens[:i]
-                if text[-1] == CALL and forced([*text[:-1], 5]):
+                if text[-1] == CALL and forced_by_qwens_rules(prompt, 0, text[:-1]):
                     spared_at.add(i)
     assert len(spared_at) > 1 and any(END_THINK in output for output in outputs)
 

@@ -12,6 +12,8 @@ import pytest
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from tests.e2e.test_open_list import llava
+
 SERVED_BY_VLLM = {
     "the model's files and config": """
         model model_weights served_model_name hf_config_path config_format revision code_revision
@@ -189,7 +191,7 @@ def test_each_flag_is_served_without_effect_or_refused():
 )
 def test_a_refused_flag_is_named(zoo, configure, line):
     if line.startswith(NEED_A_TOWER):
-        target = zoo.target("kimi_k25")
+        target = llava(zoo)  # A listed family is built without its tower, and vLLM drops these.
     else:
         target, _ = zoo.with_mtp("qwen3_5" if line.startswith(NEED_A_HYBRID) else "deepseek")
     with pytest.raises(ValueError, match=REFUSED[line] or flag_of(line)):

@@ -22,6 +22,7 @@ from vllm_npu_spec.sampling.thinking import ThinkingBudget
 from vllm_npu_spec.state.rows import Request
 
 DSML = "｜DSML｜"  # noqa: RUF001
+OLMO_PIECES = ["Ġ</", "</", "think"]
 REQUEST = ChatCompletionRequest(messages=[{"role": "user", "content": ""}])
 # They name no markers, or need a checkpoint's own template, so vLLM has no budget for them as is.
 NO_BUDGET = {
@@ -35,6 +36,7 @@ def tags():
     """Every tag in the parsers' source."""
     folders = (Path(package.__file__).parent for package in (vllm.parser, vllm.reasoning))
     source = "".join(file.read_text() for folder in folders for file in folder.glob("*.py"))
+    source += "<|message_user|> <|message_system|> <|message_tool|>"  # which Inkling's imports
     return sorted(set(re.findall(r"<[^<>\s{}\\()\"'.]{3,40}>|\[/?[A-Z_]{4,}\]", source)))
 
 
@@ -77,15 +79,20 @@ def budget_of(name, tokenizer, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted({*ReasoningParserManager.list_registered()} - NO_BUDGET))
 def test_each_tag_ends_the_budget_if_it_ends_the_thought(tags, monkeypatch, name):
-    tokenizer = tokenizer_with(tags)
+    tokenizer = tokenizer_with(tags + OLMO_PIECES * (name == "olmo3"))
     fires = budget_of(name, tokenizer, monkeypatch)
     kind = ReasoningParserManager.get_reasoning_parser(name)
-    parser = kind(tokenizer, chat_template_kwargs={"thinking": True, "reasoning_effort": "high"})
+    thinking = {"thinking": True, "enable_thinking": True, "reasoning_effort": "high"}
+    parser = kind(tokenizer, chat_template_kwargs=thinking)
     start = parser.reasoning_start_str
 
     def ends_thought(tag):
-        thought, _ = parser.extract_reasoning(f"{start}before{tag}after", REQUEST)
-        return "after" not in thought or parser.is_reasoning_end(tokenizer.encode(start + tag))
+        # Cohere's parsers extract nothing without their own library.
+        parts = parser.extract_reasoning(f"{start}before{tag}after", REQUEST)
+        if parts and parts[0] and "after" not in parts[0]:
+            return True
+        before, after = (parser.is_reasoning_end(tokenizer.encode(start + x)) for x in ("", tag))
+        return after and not before
 
     candidates = {*tags, parser.reasoning_end_str} - {start}
     endings = {tag for tag in candidates if ends_thought(tag)}
@@ -96,7 +103,7 @@ def test_each_tag_ends_the_budget_if_it_ends_the_thought(tags, monkeypatch, name
     ("name", "tokens", "ending"),
     [
         ("deepseek_v4", ["<think>", "</think>", DSML, ".<", ">\n"], f".<{DSML}tool_calls>\n"),
-        ("olmo3", [".<", ">\n"], ".</think>\n"),
+        ("olmo3", [*OLMO_PIECES, ".</", ">\n"], ".</think>\n"),
         ("kimi_k3", ["<|open|>", "<|close|>", "<|sep|>"], "<|open|>response<|sep|>"),
     ],
 )
