@@ -74,7 +74,7 @@ def test_markers_of_several_tokens_that_the_model_also_writes(zoo, preempts):
     prompts = [TOKENIZER.encode(text) for text in texts]
     params = [
         SamplingParams(
-            temperature=2,
+            temperature=20,
             seed=seed,
             max_tokens=BLOCK + 10 if preempts else 60,
             thinking_token_budget=budget,
@@ -195,7 +195,7 @@ def test_a_tool_call_ends_the_thought(zoo, preempts):
     prompts = [prompt for _, prompt in cases]
     params = [
         SamplingParams(
-            temperature=2,
+            temperature=20,
             seed=seed,
             max_tokens=BLOCK + 10 if preempts else 70,
             thinking_token_budget=budget,
