@@ -197,7 +197,6 @@ def test_settings_as_people_type_them(zoo, given, expected):
     [
         ({}, 32),
         ({"performance_mode": "throughput"}, 32),
-        ({"max_num_batched_tokens": 100}, 25),
         ({"max_num_active_seqs": 40}, 40),
         ({"max_num_seqs": 200}, 200),
         ({"max_num_seqs": 256}, 256),

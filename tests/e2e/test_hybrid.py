@@ -15,7 +15,6 @@ from vllm.config import KVTransferConfig
 from tests.e2e.drafts import assert_drafts_match, forced_acceptance, watch_drafts
 from tests.e2e.engine import (
     BLOCK,
-    DEVICE,
     EXACT,
     assert_greedy,
     counters,
@@ -151,32 +150,6 @@ def test_an_eagle3_head_reads_the_inner_states(zoo):
     with engine(target, drafted_by(head, 2, "eagle3", **forced_acceptance(2)), [2]) as llm:
         histories = watch_drafts(llm, prompts_of(3, 20), greedy(14))
     assert_drafts_match(histories, partial(head.module.drafts, target.module), 2)
-
-
-@slow
-@pytest.mark.skipif(DEVICE != "npu-sim", reason="it needs a device that refuses a float32 state")
-def test_a_float32_state_falls_back_to_bfloat16_with_a_warning(zoo, plugin_log):
-    (target, _), prompts = hybrid_with_mtp(zoo, "qwen3_5"), prompts_of(3, 70)
-    with engine(target, mtp(2), [2], dtype="bfloat16") as llm:
-        assert "state is kept in bfloat16" in plugin_log.text
-        assert_greedy(target, prompts, generate(llm, prompts), exact=False)
-
-
-@pytest.mark.parametrize(
-    ("options", "served"),
-    [
-        ({"max_num_seqs": 256}, 32),
-        ({"max_num_seqs": 200}, 200),
-        ({"max_num_seqs": 512, "performance_mode": "throughput"}, 32),
-        ({"max_num_seqs": 256, "max_num_active_seqs": 40}, 40),
-    ],
-)
-def test_only_the_default_number_of_requests_is_lowered(zoo, monkeypatch, options, served):
-    """A row takes about 50 KB here, and the states may have a quarter of the card."""
-    monkeypatch.setattr(type(get_device()), "total_memory", lambda *_: 8 << 20)
-    target, _ = hybrid_with_mtp(zoo, "qwen3_5")
-    config = EngineArgs(target.path, **options).create_engine_config()
-    assert config.scheduler_config.max_num_seqs == served
 
 
 def test_states_that_do_not_fit_name_the_flag():

@@ -74,7 +74,7 @@ def test_markers_of_several_tokens_that_the_model_also_writes(zoo, preempts):
     prompts = [TOKENIZER.encode(text) for text in texts]
     params = [
         SamplingParams(
-            temperature=20,
+            temperature=2,
             seed=seed,
             max_tokens=BLOCK + 10 if preempts else 60,
             thinking_token_budget=budget,
@@ -181,8 +181,11 @@ def test_a_tool_call_ends_the_thought(zoo, preempts):
 
     def favour_them(module):
         weight = module.lm_head.weight.data
-        favoured = weight[tokens] - weight[tokens].roll(1, 0)
-        weight.zero_()[tokens] = favoured.bfloat16().float()
+        favoured = weight[tokens] / 4
+        # Every state has unit 0, which rules out the other tokens for the drafter too.
+        module.model.embed_tokens.weight.data[:, 0] = 16
+        weight[:, 0], favoured[:, 0] = -8, 0
+        weight[tokens] = favoured
 
     target = qwen_like(zoo, favour_them)
     cases = [
@@ -195,7 +198,7 @@ def test_a_tool_call_ends_the_thought(zoo, preempts):
     prompts = [prompt for _, prompt in cases]
     params = [
         SamplingParams(
-            temperature=20,
+            temperature=2,
             seed=seed,
             max_tokens=BLOCK + 10 if preempts else 70,
             thinking_token_budget=budget,

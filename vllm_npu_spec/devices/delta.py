@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_npu_spec.devices.reference import finite
+from vllm_npu_spec.devices.finite import finite
 from vllm_npu_spec.devices.span import Layout
 
 BLOCK = 64  # tokens of a prompt that go through the state together

@@ -4,18 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_npu_spec.devices.finite import finite
 from vllm_npu_spec.devices.span import KVCache
 
 QUERY_CHUNK = 256  # bounds the score matrix of a long prefill
-
-
-def finite(x: Tensor) -> Tensor:
-    """A copy with 0 for each NaN and infinity.
-
-    A mask gives a later token the weight 0. If that token has overflowed, 0 * NaN would still
-    spoil every position before it, so attention must only ever mix finite values.
-    """
-    return x.nan_to_num(0, 0, 0)
 
 
 def attention(

@@ -87,7 +87,7 @@ def select(
             last = own[:, part, None]
             scores = scores[:, :, 0].masked_fill(positions > last, -torch.inf)
             best = scores.topk(min(count, len(positions))).indices.int()
-            best = best.masked_fill(best > last, -1)
+            best = best.where(best <= last, -1)
             chosen[:, part] = F.pad(best, (0, count - best.shape[-1]), value=-1)
     return selection
 

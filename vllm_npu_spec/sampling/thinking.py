@@ -104,7 +104,7 @@ class ThinkingBudget:
         """[N, k + 1, width]: the text that ends k tokens before each draw, and so on to 0."""
         distance = torch.arange(draws.k + self._width, 0, -1, device=draws.rows.device)
         text = draws.previous(distance).clamp(0, self._no_token)
-        text = text.masked_fill(distance > draws.positions[:, None], self._no_token)
+        text = text.where(distance <= draws.positions[:, None], self._no_token)
         return text.unfold(1, self._width, 1)
 
     def _advance(self, draws: Draws, tails: Tensor, num_new: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,7 +124,7 @@ class ThinkingBudget:
             opens, in_call = opens & ~inside, inside[:, -1].long()
         opened, closed = _last_true(opens), _last_true(ends.any(-1))
         deadline = draws.positions - (draws.k + 1) + opened + self.budgets[draws.rows]
-        earlier = self.deadlines[draws.rows].masked_fill(closed > 0, NEVER)
+        earlier = self.deadlines[draws.rows].where(closed == 0, NEVER)
         return torch.where(opened > closed, deadline, earlier), in_call
 
 

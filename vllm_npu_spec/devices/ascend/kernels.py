@@ -18,6 +18,7 @@ from vllm_npu_spec.devices.ascend.latents import FusedLatents
 from vllm_npu_spec.devices.ascend.sparse import AscendSparse, FusedSparse
 from vllm_npu_spec.devices.block import BlockAttention, SplitBlock
 from vllm_npu_spec.devices.delta import DeltaRule
+from vllm_npu_spec.devices.finite import finite
 from vllm_npu_spec.devices.int8 import Int8Weight, StaticInput
 from vllm_npu_spec.devices.kernels import (
     Attended,
@@ -28,7 +29,6 @@ from vllm_npu_spec.devices.kernels import (
     PagedAttention,
     Routing,
 )
-from vllm_npu_spec.devices.reference import finite
 from vllm_npu_spec.devices.span import KVCache, Layout, Span
 from vllm_npu_spec.devices.sparse import SparseAttention
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.cuda import experts, flash, int8, rowwise, sampling
 from vllm_npu_spec.devices.cuda.attention import CudaAttention
+from vllm_npu_spec.devices.finite import finite
 from vllm_npu_spec.devices.kernels import Kernels, PagedAttention
-from vllm_npu_spec.devices.reference import finite
 from vllm_npu_spec.devices.span import Layout, Span
 
 

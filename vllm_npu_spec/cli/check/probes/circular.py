@@ -10,8 +10,8 @@ from types import FrameType
 from typing import Any
 
 PRODUCT = "vllm_npu_spec."
-# The probes themselves, and what describes a batch to either side.
-NEUTRAL = ("vllm_npu_spec.cli.", "vllm_npu_spec.devices.span")
+# The probes themselves, and what prepares the inputs of either side.
+NEUTRAL = ("vllm_npu_spec.cli.", "vllm_npu_spec.devices.span", "vllm_npu_spec.devices.finite")
 
 
 def with_functions_run(work: Callable[[], Any]) -> tuple[Any, set[str]]:
