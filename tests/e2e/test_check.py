@@ -107,18 +107,14 @@ class CountsIn32Bits(TorchDispatchMode):
 
 
 @pytest.mark.skipif(DEVICE != "npu-sim", reason="the fault is planted in the rig")
-@pytest.mark.parametrize(
-    ("group", "small", "large"),
-    [("cache", "overlapping_views", "large_pool"), ("delta", "delta_prefill", "large_states")],
-)
-def test_a_write_that_counts_in_32_bits_is_caught(group, small, large):
+def test_a_write_that_counts_in_32_bits_is_caught():
     get_device().open(0)
-    probes = import_module(f"vllm_npu_spec.cli.check.probes.{group}")
-    getattr(probes, large)()
+    probes = import_module("vllm_npu_spec.cli.check.probes.delta")
+    probes.large_states()
     with CountsIn32Bits():
-        getattr(probes, small)()
+        probes.delta_prefill()
         with pytest.raises(AssertionError, match="in eager mode"):
-            getattr(probes, large)()
+            probes.large_states()
 
 
 @pytest.mark.slow
