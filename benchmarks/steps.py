@@ -15,10 +15,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from vllm_npu_spec.cli.bench.command import ENVIRONMENT
-from vllm_npu_spec.cli.bench.prompts import chat_prompts
-from vllm_npu_spec.cli.bench.shapes import FIELDS, LLAMA
-from vllm_npu_spec.cli.shutdown import shut_down
+from vllm_npu_spec.tools.bench.command import ENVIRONMENT
+from vllm_npu_spec.tools.bench.prompts import chat_prompts
+from vllm_npu_spec.tools.bench.shapes import FIELDS, LLAMA
+from vllm_npu_spec.tools.shutdown import shut_down
 
 HEAD = Path(__file__).parents[1] / "examples/smollm2-135m-eagle3"
 SMALL, MIDDLE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))

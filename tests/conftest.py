@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests import npu_sim
-from tests.npu_sim import dry
-from tests.processes import process_group
+from tests.helpers.processes import process_group
+from vllm_npu_spec.tools import dry_run as dry
+from vllm_npu_spec.tools import sim as npu_sim
 
 CARDS = ("cuda", "npu")
 DEVICES = ("cpu", "npu-sim", *CARDS)
@@ -59,7 +59,7 @@ def device():
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
-    from tests.models.zoo import Zoo
+    from tests.helpers.models.zoo import Zoo
 
     return Zoo(tmp_path_factory.mktemp("models"))
 
@@ -114,7 +114,7 @@ def npu_sim_suite(request, tmp_path_factory):
         yield None
         return
     log = tmp_path_factory.mktemp("npu-sim") / "pytest.log"
-    command = [sys.executable, "-m", "pytest", "tests/npu_sim/selftest", "tests/e2e", "-q"]
+    command = [sys.executable, "-m", "pytest", "tests/ut/tools/sim", "tests/e2e", "-q"]
     command += ["--device", "npu-sim", "-m", request.config.getoption("-m"), "--tb=short"]
     command += ["--dtype", os.environ["TEST_DTYPE"]]
     with process_group([*command, "--show-capture=no", "-p", "no:cacheprovider"], {}, log) as child:
@@ -128,7 +128,7 @@ def dry_suite(request, tmp_path_factory):
         yield None
         return
     log = tmp_path_factory.mktemp("dry") / "pytest.log"
-    command = [sys.executable, "-m", "pytest", "tests/npu_sim/dry/selftest", "-q", "--tb=short"]
+    command = [sys.executable, "-m", "pytest", "tests/ut/tools/dry_run", "-q", "--tb=short"]
     command += ["--show-capture=no", "-p", "no:cacheprovider"]
     with process_group(command, dry.environment(), log) as child:
         yield child, log

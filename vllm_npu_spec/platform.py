@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_npu_spec.config.callers import hook_caller, max_num_seqs_is_default
+from vllm_npu_spec.adapter.callers import hook_caller, max_num_seqs_is_default
+from vllm_npu_spec.adapter.registration import register_with_vllm
+from vllm_npu_spec.adapter.server.startup import explain_failures, note_failures
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.selection import VARIABLE, check_requested, check_torch_npu
-from vllm_npu_spec.frontend.startup import explain_failures, note_failures
-from vllm_npu_spec.registration import register_with_vllm
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -40,10 +40,10 @@ class NpuSpecPlatform(Platform):
         if parser is not None:  # The command line is being built; `--help` needs none of the rest.
             if (middleware := parser.get_default("middleware")) is not None:
                 explain_failures()
-                ours = "vllm_npu_spec.frontend.middleware.Middleware"
+                ours = "vllm_npu_spec.adapter.server.middleware.Middleware"
                 parser.set_defaults(middleware=[*middleware, ours])
             return
-        from vllm_npu_spec.config.features import check_vllm_version
+        from vllm_npu_spec.adapter.refusals.features import check_vllm_version
 
         max_num_seqs_is_default.set(getattr(hook_caller(), "max_num_seqs", 0) is None)
         check_requested()
@@ -55,9 +55,9 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_npu_spec.config.graphs import configure_graphs
-        from vllm_npu_spec.config.scheduler import configure_scheduler
-        from vllm_npu_spec.connectors.configure import configure_connector
+        from vllm_npu_spec.adapter.connectors.configure import configure_connector
+        from vllm_npu_spec.adapter.graph_sizes import configure_graphs
+        from vllm_npu_spec.adapter.scheduler import configure_scheduler
         from vllm_npu_spec.models.registry import family_of
         from vllm_npu_spec.spec_decode.fitting import fit_drafter
 
@@ -73,12 +73,12 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_npu_spec.config.features import check_features
-        from vllm_npu_spec.config.settings import check_settings
-        from vllm_npu_spec.deciding import decide
+        from vllm_npu_spec.adapter.deciding import decide
+        from vllm_npu_spec.adapter.refusals.features import check_features
+        from vllm_npu_spec.adapter.refusals.speculation import check_drafter, check_speculation
+        from vllm_npu_spec.adapter.settings import check_settings
+        from vllm_npu_spec.loading.quantization.configure import configure_quantization
         from vllm_npu_spec.models.checks import check_target
-        from vllm_npu_spec.quantization.configure import configure_quantization
-        from vllm_npu_spec.spec_decode.checks import check_drafter, check_speculation
 
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_npu_spec.worker.Worker"
@@ -95,7 +95,7 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        from vllm_npu_spec.quantization.configure import check_method
+        from vllm_npu_spec.loading.quantization.configure import check_method
 
         check_method(quant)
 
@@ -111,8 +111,8 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from vllm_npu_spec.config.media import check_prompt
-        from vllm_npu_spec.config.requests import check_request
+        from vllm_npu_spec.adapter.refusals.media import check_prompt
+        from vllm_npu_spec.adapter.refusals.requests import check_request
 
         config = hook_caller().vllm_config  # A process may hold several engines.
         check_prompt(processed_inputs, config.model_config)
@@ -128,7 +128,7 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "vllm_npu_spec.attention.gqa.GqaBackend"
+        return "vllm_npu_spec.layers.attention.gqa.GqaBackend"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

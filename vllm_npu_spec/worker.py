@@ -30,14 +30,14 @@ from vllm.v1.outputs import (
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_npu_spec.config.calls import REFUSED_METHODS, refuse
-from vllm_npu_spec.config.graphs import spare_blocks
-from vllm_npu_spec.connectors.transfers import connect, launch_with_transfers
+from vllm_npu_spec.adapter.connectors.transfers import connect, launch_with_transfers
+from vllm_npu_spec.adapter.graph_sizes import spare_blocks
+from vllm_npu_spec.adapter.refusals.calls import REFUSED_METHODS, refuse
+from vllm_npu_spec.adapter.registration import register_with_vllm
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.log import logger
-from vllm_npu_spec.registration import register_with_vllm
-from vllm_npu_spec.runner import loading, memory
+from vllm_npu_spec.runner import assembly, memory
 from vllm_npu_spec.runner.runner import Runner
 
 
@@ -91,7 +91,7 @@ class Worker(WorkerBase):
         if load_dummy_weights:
             self.load_config.load_format = "dummy"
         with set_current_vllm_config(self.vllm_config):
-            step, self.cache = loading.load(get_device(), self.vllm_config)
+            step, self.cache = assembly.load(get_device(), self.vllm_config)
         self.runner = Runner(get_device(), self.vllm_config, step)
         # Hosts finish loading minutes apart, and the cards' first collective would time out.
         get_world_group().barrier()

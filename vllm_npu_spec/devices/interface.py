@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_npu_spec.devices.graph import Graph, RoleParams
-from vllm_npu_spec.devices.kernels import Kernels
+from vllm_npu_spec.ops.kernels import Kernels
 
 
 @dataclass(frozen=True)

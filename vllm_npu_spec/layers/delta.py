@@ -16,9 +16,9 @@ from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_npu_spec.aliases import VllmModule
-from vllm_npu_spec.attention.delta import DeltaState
+from vllm_npu_spec.cache.recurrent import DeltaState
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.devices.delta import DeltaInputs
+from vllm_npu_spec.ops.delta import DeltaInputs
 
 UNIT_EPS = 1e-6  # added to the squared length of a query or a key
 OUTPUT_GATES: dict[str, Any] = {"silu": F.silu, "swish": F.silu, "sigmoid": torch.sigmoid}

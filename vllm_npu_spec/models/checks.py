@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_npu_spec.config.media import turn_media_off
+from vllm_npu_spec.adapter.refusals.media import turn_media_off
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.registry import TARGETS

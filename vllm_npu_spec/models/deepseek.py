@@ -3,7 +3,7 @@
 from vllm.model_executor.models import deepseek_mtp, deepseek_v2
 
 from vllm_npu_spec.models.family import Family
-from vllm_npu_spec.models.mtp import SharedHeadMtp
+from vllm_npu_spec.models.heads.mtp import SharedHeadMtp
 
 
 class DeepseekMtp(SharedHeadMtp, deepseek_mtp.DeepSeekMTP):

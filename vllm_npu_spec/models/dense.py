@@ -16,8 +16,8 @@ from vllm.model_executor.models import (
 from vllm.model_executor.models.interfaces import SupportsEagle3
 
 from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.heads.mtp import SharedHeadMtp
 from vllm_npu_spec.models.inner_states import InnerStates
-from vllm_npu_spec.models.mtp import SharedHeadMtp
 from vllm_npu_spec.models.text_only import TextOnly
 
 

@@ -9,8 +9,8 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.model_executor.models.interfaces import SupportsEagle3
 from vllm.model_executor.models.utils import WeightsMapper
 
-from vllm_npu_spec.models.eagle_heads import CompleteHead, count_aux_layers
 from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.heads.eagle import CompleteHead, count_aux_layers
 from vllm_npu_spec.models.text_only import TextOnly
 
 

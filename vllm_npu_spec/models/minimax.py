@@ -8,8 +8,8 @@ from vllm.model_executor.models import minimax_m2
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.models.eagle_heads import Eagle3Head
 from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.heads.eagle import Eagle3Head
 
 
 class MiniMaxAttention(nn.Module):

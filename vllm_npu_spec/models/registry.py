@@ -9,17 +9,12 @@ from collections import defaultdict
 from vllm import ModelRegistry
 from vllm.config import ModelConfig
 
-from vllm_npu_spec.models import (
-    block_heads,
-    deepseek,
-    dense,
-    eagle_heads,
-    kimi,
-    minimax,
-    qwen_hybrid,
-    sparse,
-)
+from vllm_npu_spec.models import deepseek, dense, kimi, minimax
+from vllm_npu_spec.models import deepseek_v32 as sparse
+from vllm_npu_spec.models import qwen3_5 as qwen_hybrid
 from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.heads import block as block_heads
+from vllm_npu_spec.models.heads import eagle as eagle_heads
 
 FAMILIES = (
     dense.FAMILY,

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.models.utils import WeightsMapper, maybe_prefix
 
+from vllm_npu_spec.adapter.refusals.media import log_text_only
 from vllm_npu_spec.aliases import VllmModule
-from vllm_npu_spec.config.media import log_text_only
 
 PREFIX = "language_model."
 

@@ -1,7 +1,7 @@
 """How much memory is left for the KV cache, once the largest step and the graphs have theirs."""
 
-from vllm_npu_spec.attention.cache import Cache
-from vllm_npu_spec.config.graphs import spare_blocks
+from vllm_npu_spec.adapter.graph_sizes import spare_blocks
+from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.runner.graphs import CapturedGraphs
 from vllm_npu_spec.runner.launcher import Launcher
 from vllm_npu_spec.runner.prompt_logprobs import ROWS_AT_A_TIME

@@ -14,11 +14,11 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
+from vllm_npu_spec.adapter.output import StepOutput
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.runner.kinds import StepKind
 from vllm_npu_spec.runner.launcher import Launch, Launcher
-from vllm_npu_spec.runner.output import StepOutput
 from vllm_npu_spec.runner.planner import Plan, Planner
 from vllm_npu_spec.runner.requests import Requests
 from vllm_npu_spec.runner.step import Outcome, Step

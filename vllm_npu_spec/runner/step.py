@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.attention.forward import Forward
+from vllm_npu_spec.cache.forward import Forward
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.sampling.logprobs import Scores

@@ -6,8 +6,8 @@ from torch import Tensor
 from vllm import envs
 from vllm.sampling_params import SamplingParams
 
-from vllm_npu_spec.devices import lookup
 from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.ops import lookup
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.state.rows import Request
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from vllm.sampling_params import SamplingParams
 
-from vllm_npu_spec.devices import noise, sampling
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.devices.sampling import Settings
+from vllm_npu_spec.ops import noise, sampling
+from vllm_npu_spec.ops.sampling import Settings
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.state.rows import Request

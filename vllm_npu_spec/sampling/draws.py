@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices import lookup
+from vllm_npu_spec.ops import lookup
 
 
 @dataclass(frozen=True)

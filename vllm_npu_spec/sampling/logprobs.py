@@ -9,7 +9,7 @@ from vllm.config import ModelConfig
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, SamplingParams
 
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.devices.sampling import summarise
+from vllm_npu_spec.ops.sampling import summarise
 from vllm_npu_spec.state.rows import Request
 
 

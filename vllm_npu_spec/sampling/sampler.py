@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 
-from vllm_npu_spec.config.requests import can_end_thinking
+from vllm_npu_spec.adapter.refusals.requests import can_end_thinking
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.devices.sampling import scale_and_cut
+from vllm_npu_spec.ops.sampling import scale_and_cut
 from vllm_npu_spec.sampling.bad_words import BadWords
 from vllm_npu_spec.sampling.bias import Bias
 from vllm_npu_spec.sampling.choice import Choice

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from vllm.config import SpeculativeConfig
 
-from vllm_npu_spec.devices import noise
 from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.ops import noise
 
 
 def count_accepted(agrees: Tensor, limit: Tensor) -> Tensor:

@@ -6,16 +6,16 @@ from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
 from vllm_npu_spec.aliases import VllmModule
-from vllm_npu_spec.attention.forward import Forward
+from vllm_npu_spec.cache.forward import Forward
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.graph import RoleParams
-from vllm_npu_spec.devices.span import Layout
-from vllm_npu_spec.models.eagle_heads import aux_layers
-from vllm_npu_spec.models.head_configs import (
+from vllm_npu_spec.models.heads.configs import (
     merge_block_keys,
     restore_architecture,
     use_trained_rope,
 )
+from vllm_npu_spec.models.heads.eagle import aux_layers
+from vllm_npu_spec.ops.span import Layout
 from vllm_npu_spec.spec_decode.heads import HEAD_LACKS_WEIGHTS, check_head
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch

@@ -8,7 +8,7 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
 from vllm_npu_spec.aliases import VllmModule
-from vllm_npu_spec.attention.forward import Forward
+from vllm_npu_spec.cache.forward import Forward
 from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.models.checks import check_architecture, is_listed
 from vllm_npu_spec.models.registry import HEADS

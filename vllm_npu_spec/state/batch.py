@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.devices.span import Bounds, Layout
+from vllm_npu_spec.ops.span import Bounds, Layout
 
 NO_STOP = 1 << 40
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from vllm.sampling_params import SamplingParams
 
-from vllm_npu_spec.devices import lookup
 from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.ops import lookup
 
 
 @dataclass(slots=True)

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.ascend.graph import Task
 from vllm_npu_spec.devices.ascend.limits import latent_heads
-from vllm_npu_spec.devices.kernels import Attended, PagedAttention
-from vllm_npu_spec.devices.span import KVCache, Span
+from vllm_npu_spec.ops.kernels import Attended, PagedAttention
+from vllm_npu_spec.ops.span import KVCache, Span
 
 UNMASKED, CAUSAL, BAND = 0, 3, 4  # the operator's `sparse_mode`
 WITH_LSE = 1  # the `update_type` of a merge

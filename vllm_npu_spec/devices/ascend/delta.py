@@ -15,8 +15,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_npu_spec.devices.delta import DeltaInputs, DeltaRule
-from vllm_npu_spec.devices.span import Layout
+from vllm_npu_spec.ops.delta import DeltaInputs, DeltaRule
+from vllm_npu_spec.ops.span import Layout
 
 # Beyond these limits of the operator, the plain rule runs.
 MAX_RECURRENT_TOKENS = 8

@@ -7,7 +7,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_npu_spec.devices.kernels import Experts, Routing
+from vllm_npu_spec.ops.kernels import Experts, Routing
 
 # (rows sorted by expert, rows for each expert) -> rows
 GroupedLinear = Callable[[Tensor, Tensor], Tensor]

@@ -7,8 +7,8 @@ and its low four bits less 8, and a bias for each output puts that 8 back.
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices.int8 import Int8Weight
 from vllm_npu_spec.log import logger
+from vllm_npu_spec.ops.int8 import Int8Weight
 
 ALIGNMENT = 64  # of the inputs, and of the outputs in the NZ layout
 MAX_INPUTS = 18_432

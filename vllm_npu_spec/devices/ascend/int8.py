@@ -7,8 +7,8 @@ from torch import Tensor
 from vllm_npu_spec.devices.ascend import int4
 from vllm_npu_spec.devices.ascend.experts import Share, grouped_experts
 from vllm_npu_spec.devices.ascend.limits import MAX_FUSED_GATE_UP
-from vllm_npu_spec.devices.int8 import Int8Weight, Quantized, StaticInput
-from vllm_npu_spec.devices.kernels import Experts, Int8Norm, Linear
+from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput
+from vllm_npu_spec.ops.kernels import Experts, Int8Norm, Linear
 
 FRACTAL_NZ = 29
 

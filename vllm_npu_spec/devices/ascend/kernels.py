@@ -16,11 +16,11 @@ from vllm_npu_spec.devices.ascend.delta import AscendDeltaRule
 from vllm_npu_spec.devices.ascend.experts import Share, fused_route, grouped_experts, grouped_linear
 from vllm_npu_spec.devices.ascend.latents import FusedLatents
 from vllm_npu_spec.devices.ascend.sparse import AscendSparse, FusedSparse
-from vllm_npu_spec.devices.block import BlockAttention, SplitBlock
-from vllm_npu_spec.devices.delta import DeltaRule
-from vllm_npu_spec.devices.finite import finite
-from vllm_npu_spec.devices.int8 import Int8Weight, StaticInput
-from vllm_npu_spec.devices.kernels import (
+from vllm_npu_spec.ops.block import BlockAttention, SplitBlock
+from vllm_npu_spec.ops.delta import DeltaRule
+from vllm_npu_spec.ops.finite import finite
+from vllm_npu_spec.ops.int8 import Int8Weight, StaticInput
+from vllm_npu_spec.ops.kernels import (
     Attended,
     Experts,
     Int8Norm,
@@ -29,8 +29,8 @@ from vllm_npu_spec.devices.kernels import (
     PagedAttention,
     Routing,
 )
-from vllm_npu_spec.devices.span import KVCache, Layout, Span
-from vllm_npu_spec.devices.sparse import SparseAttention
+from vllm_npu_spec.ops.span import KVCache, Layout, Span
+from vllm_npu_spec.ops.sparse import SparseAttention
 
 
 class AscendKernels(Kernels):

@@ -3,8 +3,8 @@
 import torch_npu
 from torch import Tensor
 
-from vllm_npu_spec.devices.kernels import Kernels, Latents
-from vllm_npu_spec.devices.span import KVCache
+from vllm_npu_spec.ops.kernels import Kernels, Latents
+from vllm_npu_spec.ops.span import KVCache
 
 
 class FusedLatents(Latents):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.ascend.attention import CAUSAL
 from vllm_npu_spec.devices.ascend.limits import latent_heads
-from vllm_npu_spec.devices.kernels import by_head
-from vllm_npu_spec.devices.span import KVCache
-from vllm_npu_spec.devices.sparse import SparseAttention
+from vllm_npu_spec.ops.kernels import by_head
+from vllm_npu_spec.ops.span import KVCache
+from vllm_npu_spec.ops.sparse import SparseAttention
 
 ABSORBED = 2  # the `attention_mode` of MLA
 MAX_TRANSPOSED = 65_535  # heads times width, of an input that the matmul by head transposes

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices import int8
 from vllm_npu_spec.devices.cpu.ops import as_op
-from vllm_npu_spec.devices.int8 import Int8Weight
-from vllm_npu_spec.devices.kernels import Experts
+from vllm_npu_spec.ops import int8
+from vllm_npu_spec.ops.int8 import Int8Weight
+from vllm_npu_spec.ops.kernels import Experts
 
 
 def chosen_int8_experts(

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices import reference
 from vllm_npu_spec.devices.cpu import int8, rowwise, sampling
 from vllm_npu_spec.devices.cpu.attention import CpuAttention
 from vllm_npu_spec.devices.cpu.matmul import PackedLinear, WeightMemory
 from vllm_npu_spec.devices.cpu.ops import as_op
 from vllm_npu_spec.devices.cpu.sparse import CpuSparse
-from vllm_npu_spec.devices.kernels import Experts, Kernels, Linear, PagedAttention
-from vllm_npu_spec.devices.sampling import Settings
-from vllm_npu_spec.devices.span import KVCache, Span
-from vllm_npu_spec.devices.sparse import SparseAttention
+from vllm_npu_spec.ops import reference
+from vllm_npu_spec.ops.kernels import Experts, Kernels, Linear, PagedAttention
+from vllm_npu_spec.ops.sampling import Settings
+from vllm_npu_spec.ops.span import KVCache, Span
+from vllm_npu_spec.ops.sparse import SparseAttention
 
 SERIAL_LIMIT = 1 << 20  # elements; the row kernels use one thread, and torch's use all
 

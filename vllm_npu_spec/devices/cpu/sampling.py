@@ -5,11 +5,11 @@ import torch
 from numba import float32, njit, prange
 from torch import Tensor
 
-from vllm_npu_spec.devices import sampling
 from vllm_npu_spec.devices.cpu.ops import as_op, compiled_op, match_torch_threads
 from vllm_npu_spec.devices.cpu.rowwise import exp
-from vllm_npu_spec.devices.noise import MASK, MULTIPLIERS, STRIDE
-from vllm_npu_spec.devices.sampling import BLOCK
+from vllm_npu_spec.ops import sampling
+from vllm_npu_spec.ops.noise import MASK, MULTIPLIERS, STRIDE
+from vllm_npu_spec.ops.sampling import BLOCK
 
 
 @as_op

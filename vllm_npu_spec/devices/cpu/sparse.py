@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from vllm_npu_spec.devices import sparse
 from vllm_npu_spec.devices.cpu.ops import as_op
-from vllm_npu_spec.devices.span import KVCache
+from vllm_npu_spec.ops import sparse
+from vllm_npu_spec.ops.span import KVCache
 
 
 @as_op

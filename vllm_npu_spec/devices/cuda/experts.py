@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_npu_spec.devices.cuda.tiles import count_programs, dense_last, find_tile, padded
-from vllm_npu_spec.devices.kernels import Experts
+from vllm_npu_spec.ops.kernels import Experts
 
 COLUMNS = 64
 DEPTH_BYTES = 128

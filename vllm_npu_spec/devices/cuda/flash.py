@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_npu_spec.devices.cuda.tiles import MIN_DOT, count_programs, dense_last, find_tile, padded
-from vllm_npu_spec.devices.span import Layout
+from vllm_npu_spec.ops.span import Layout
 
 Scratch = Callable[[str, tuple[int, ...]], Tensor]  # (name, shape) -> float32, of any content
 MAX_SPLITS = 32

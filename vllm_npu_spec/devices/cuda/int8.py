@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_npu_spec.devices.int8 import unpack, widened_product
+from vllm_npu_spec.ops.int8 import unpack, widened_product
 
 
 def product(x: Tensor, values: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_npu_spec.devices.cuda.tiles import dense_last
-from vllm_npu_spec.devices.span import KVCache
+from vllm_npu_spec.ops.span import KVCache
 
 TILE = 1024
 

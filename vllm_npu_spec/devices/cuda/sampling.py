@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_npu_spec.devices import noise, sampling
 from vllm_npu_spec.devices.cuda.tiles import dense_last
-from vllm_npu_spec.devices.sampling import Settings
+from vllm_npu_spec.ops import noise, sampling
+from vllm_npu_spec.ops.sampling import Settings
 
 TILE = 8192
 BLOCK, STRIDE, MASK = map(tl.constexpr, (sampling.BLOCK, noise.STRIDE, noise.MASK))

@@ -1,0 +1,165 @@
+"""Each family gives transformers' tokens and logprobs, greedy and sampled, one replay a step."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import DeepseekV3Config
+from vllm import SamplingParams
+
+from tests.helpers.drafts import (
+    assert_drafts_are_drawn,
+    assert_drafts_match,
+    forced_acceptance,
+    watch_drafts,
+)
+from tests.helpers.engine import (
+    EXACT,
+    assert_greedy,
+    drafted_by,
+    engine,
+    generate,
+    greedy,
+    logits_of,
+    prompts_of,
+    run,
+)
+from tests.helpers.models import heads
+from tests.helpers.oracle import assert_sampled
+from tests.helpers.steps import assert_acceptance_is_due
+
+slow = pytest.mark.slow
+K = 3
+PROMPTS = prompts_of(2, 11, 140)  # The last takes several chunks, and more than a block.
+OPTIONS = dict(batch_sizes=[4], max_num_batched_tokens=64)
+EP = dict(tensor_parallel_size=2, enable_expert_parallel=True)
+# As Kimi-K2.5's published launch lines have them.
+MEDIA_FLAGS = dict(mm_encoder_tp_mode="data", mm_processor_cache_gb=0, trust_remote_code=True)
+
+
+@pytest.fixture(autouse=True)
+def _keep_deepseeks_model_type(monkeypatch):
+    """vLLM renames transformers' class when it reads a Kimi-K2 config."""
+    monkeypatch.setattr(DeepseekV3Config, "model_type", "deepseek_v3")
+
+
+def assert_serves(llm, target, drafter):
+    results = run(llm, PROMPTS, greedy(28, logprobs=0))
+    outputs = [list(result.outputs[0].token_ids) for result in results]
+    assert_greedy(target, PROMPTS, outputs)
+    if EXACT:  # A lost scale or soft cap would leave the best token as it is.
+        for prompt, output, result in zip(PROMPTS, outputs, results, strict=True):
+            due = logits_of(target.module, prompt, output).log_softmax(-1)
+            got = [
+                step[token].logprob
+                for step, token in zip(result.outputs[0].logprobs, output, strict=True)
+            ]
+            torch.testing.assert_close(torch.tensor(got), due.amax(-1), atol=2e-3, rtol=0)
+    assert {step.accepted for step in llm.steps} == set(range(K + 1))
+    reference = partial(logits_of, drafter.module)
+    assert_acceptance_is_due(llm.steps, reference)
+
+    params = SamplingParams(temperature=1.5, top_p=0.9, seed=3, max_tokens=10, ignore_eos=True)
+    (history,) = watch_drafts(llm, PROMPTS[1:2], params)
+    for text, drafts in history[:-1]:  # An eager last step makes no drafts.
+        assert_drafts_are_drawn(text, drafts, reference, params)
+    assert_sampled(target, PROMPTS[1], history[-1][0][len(PROMPTS[1]) :], params)
+
+
+def assert_one_replay_a_step(llm, eager=False):
+    for stats in llm.collective_rpc("graph_stats"):
+        assert stats["decode_steps"] > 0
+        assert stats["replays"] == (0 if eager else stats["decode_steps"])
+
+
+def cases(names, default):
+    """In graph and eager mode. Only the graph mode of `default` is in the default suite."""
+    return [
+        pytest.param(name, eager, marks=() if name in default and not eager else slow)
+        for name in names
+        for eager in (False, True)
+    ]
+
+
+DRAFTED = "gemma3", "granite", "glm4", "mixtral", "deepseek_v2", "minimax_m2", "kimi_k25"
+
+
+@pytest.mark.parametrize(("family", "eager"), cases(DRAFTED, default=["gemma3"]))
+def test_with_a_draft_model(zoo, family, eager):
+    target, drafter = zoo.target(family), zoo.noisy(family)
+    with engine(target, drafted_by(drafter, K), enforce_eager=eager, **OPTIONS) as llm:
+        assert_serves(llm, target, drafter)
+        assert_one_replay_a_step(llm, eager)
+
+
+@pytest.mark.parametrize(
+    ("family", "make_head", "options"),
+    [
+        pytest.param("minimax_m2", heads.specforge, {}, id="minimax", marks=slow),
+        pytest.param(
+            "minimax_m2", heads.specforge, dict(enforce_eager=True), id="minimax-eager", marks=slow
+        ),
+        pytest.param("kimi_k25", heads.specforge, MEDIA_FLAGS, id="kimi"),
+        pytest.param("kimi_k2", heads.specforge, {}, id="kimi-k2", marks=slow),
+        pytest.param(
+            "kimi_k2", heads.specforge, dict(enforce_eager=True), id="kimi-k2-eager", marks=slow
+        ),
+        pytest.param("kimi_k25", heads.specforge, EP, id="kimi-ep", marks=slow),
+        pytest.param("kimi_k25", heads.latent_eagle3, {}, id="kimi-mla", marks=slow),
+        pytest.param(
+            "minimax_m2",
+            partial(heads.specforge, architectures=["Eagle3MiniMaxM2ForCausalLM"]),
+            EP,
+            id="minimax-ep",
+            marks=slow,
+        ),
+    ],
+)
+def test_with_eagle3(zoo, family, make_head, options):
+    target = zoo.target(family, num_hidden_layers=4)
+    head = make_head(zoo, target)
+    spec = drafted_by(head, K, "eagle3", **forced_acceptance(K))
+    with engine(target, spec, **OPTIONS, **options) as llm:
+        histories = watch_drafts(llm, prompts_of(2, 11, 70), greedy(14))
+        assert_one_replay_a_step(llm, options.get("enforce_eager"))
+        # The first token is the one that no forced draft can replace.
+        assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(1)))
+    assert_drafts_match(histories, partial(head.module.drafts, target.module), K)
+
+
+def as_published_kimi(folder):
+    """The names and keys in which the published files differ from those that transformers saves."""
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    rope = text.pop("rope_parameters")
+    text |= dict(model_type="kimi_k2", rope_theta=rope.pop("rope_theta"))
+    text["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
+    if text is not config:
+        config["architectures"] = ["KimiK25ForConditionalGeneration"]
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = load_file(folder / "model.safetensors")
+    renamed = {k.replace("model.blocks.", "model.layers."): v.clone() for k, v in tensors.items()}
+    save_file(renamed, folder / "model.safetensors")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "changes", "edit"),
+    [
+        ("kimi_k2", {}, as_published_kimi),
+        ("kimi_k25", {}, as_published_kimi),
+        ("gemma3_vision", dict(tie_word_embeddings=True), None),
+        # As DeepSeek-V2-Lite: no low-rank query, and no groups of experts.
+        ("deepseek_v2", dict(q_lora_rank=None, topk_method="greedy", n_group=None), None),
+    ],
+)
+def test_other_forms_of_checkpoint(zoo, family, changes, edit):
+    target = zoo.save(zoo.target(family, **changes).module)
+    if edit:
+        edit(Path(target.path))
+    with engine(target, **OPTIONS, **MEDIA_FLAGS) as llm:
+        assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(8)))
+        assert_one_replay_a_step(llm)

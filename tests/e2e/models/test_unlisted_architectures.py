@@ -1,0 +1,185 @@
+"""Architectures without a family: served from standard layers, or refused by the missing feature.
+
+And checkpoints with a vision tower, which serve only text.
+"""
+
+import importlib
+
+import httpx
+import pytest
+import torch
+import transformers
+from vllm import EngineArgs, ModelRegistry
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.exceptions import VLLMValidationError
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.model_executor.models.registry import _VLLM_MODELS
+
+from tests.e2e.adapter.test_bad_input import configure, edited
+from tests.helpers.engine import (
+    DEVICE,
+    EXACT_BY_DEFAULT,
+    assert_all_accepted,
+    assert_greedy,
+    drafted_by,
+    engine,
+    generate,
+    greedy,
+    prompts_of,
+    stats_of,
+    worker_of,
+)
+from tests.helpers.models.targets import COMMON, TOWER, VOCAB, make_config, randomise
+from tests.helpers.routing import WORKER
+from tests.helpers.server import serve
+from vllm_npu_spec.adapter.registration import register_with_vllm
+
+slow = pytest.mark.slow
+PROMPTS = prompts_of(3, 40)
+EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2)
+
+
+def import_class(architecture):
+    """Given the class, vLLM need not start a process to inspect it."""
+    file, name = _VLLM_MODELS[architecture.replace("Phimoe", "PhiMoE")]
+    source = importlib.import_module(f"vllm.model_executor.models.{file}")
+    ModelRegistry.register_model(architecture, getattr(source, name))
+
+
+def unlisted(zoo, model_type, **changes):
+    settings = COMMON | dict(num_attention_heads=2, num_key_value_heads=1) | changes
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    module = randomise(transformers.AutoModelForCausalLM.from_config(config), seed=0)
+    import_class(type(module).__name__)
+    return zoo.save(module)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        # Layer norms, attention beside the MLP, and scaled logits from the embedding layer.
+        ("cohere", dict(logit_scale=3.0, tie_word_embeddings=True)),
+        pytest.param("granitemoe", dict(EXPERTS, attention_multiplier=0.1), marks=slow),
+        pytest.param("nemotron", {}, marks=slow),
+    ],
+)
+def test_an_unlisted_decoder_is_served_with_a_warning(zoo, plugin_log, model_type, changes):
+    target = unlisted(zoo, model_type, **changes)
+    with engine(target, drafted_by(target, 2), batch_sizes=[2]) as llm:
+        assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(10)))
+        assert_all_accepted(llm)
+        stats = stats_of(llm)
+        assert stats["replays"] == stats["decode_steps"] > 0
+    assert f"no test of the architecture {type(target.module).__name__}" in plugin_log.text
+
+
+@slow
+def test_a_model_whose_forward_has_an_argument_without_a_default(zoo):
+    """InternLM2, whose own config is remote code. So this is Llama's, with dummy weights."""
+    import_class("InternLM2ForCausalLM")
+    path = edited(zoo, zoo.target(), architectures=["InternLM2ForCausalLM"], bias=False)
+    with engine(path, batch_sizes=[2], load_format="dummy") as llm:
+        assert [len(output) for output in generate(llm, PROMPTS, greedy(4))] == [4, 4]
+        assert type(worker_of(llm).runner.step.target.model).__name__ == "InternLM2ForCausalLM"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "feature"),
+    [
+        ("bloom", {}, "ALiBi"),
+        ("phi3", {}, "models that vLLM builds from transformers' modules"),
+        ("llama4_text", dict(EXPERTS, intermediate_size_mlp=64), "chunked local attention"),
+    ],
+)
+def test_a_feature_in_the_config_is_refused_by_name(zoo, model_type, changes, feature):
+    with pytest.raises(ValueError, match=f"does not support {feature}, so it cannot serve"):
+        configure(unlisted(zoo, model_type, **changes))
+
+
+def test_a_feature_in_a_layer_is_refused_by_name(zoo):
+    target = unlisted(zoo, "phimoe", attention_bias=True, lm_head_bias=True, **EXPERTS)
+    with pytest.raises(ValueError, match="experts with a custom routing function"), engine(target):
+        pass
+
+
+@pytest.mark.skipif(DEVICE in ("cuda", "npu"), reason="on host tensors")
+def test_layers_keep_the_options_that_the_kernels_lack():
+    register_with_vllm()
+    with set_current_vllm_config(VllmConfig()):
+        narrow, gemma = RMSNorm(64, var_hidden_size=16), GemmaRMSNorm(64)
+        wide, rope = RMSNorm(64, dtype=torch.float32), get_rope(64, 37)
+    x, positions = torch.randn(5, 64), torch.arange(5)
+
+    def normed(x, width=64):
+        return x * (x[:, :width].square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+    torch.testing.assert_close(narrow(x), normed(x, 16))
+    torch.testing.assert_close(narrow(x.clone(), x.clone())[0], normed(2 * x, 16))
+    assert [y.dtype for y in wide(x.bfloat16(), x.bfloat16())] == [torch.bfloat16] * 2
+    gemma.weight.data.normal_()
+    gemma.process_weights_after_loading()
+    torch.testing.assert_close(gemma(x), normed(x) * (1 + gemma.weight))
+    torch.testing.assert_close(rope(positions, x.clone())[0], rope(positions, x, x)[0])
+
+
+def llava(zoo):
+    tower = dict(TOWER, model_type="clip_vision_model", image_size=28, patch_size=14)
+    config = transformers.LlavaConfig(
+        text_config=make_config("llama"), vision_config=tower, image_token_index=VOCAB
+    )
+    module = randomise(transformers.LlavaForConditionalGeneration(config), seed=0)
+    import_class(type(module).__name__)
+    return zoo.with_larger_tokenizer(zoo.save(module))
+
+
+def test_an_unlisted_checkpoint_with_a_tower_serves_its_text_model(zoo):
+    target = llava(zoo)
+    with engine(target, drafted_by(target, 2), batch_sizes=[2]) as llm:
+        loaded = worker_of(llm).runner.step.target.model.named_parameters()
+        assert {name.split(".")[0] for name, _ in loaded} == {"language_model"}
+        # Requests are checked against their own engine, not the one that was configured last.
+        EngineArgs(zoo.target(vocab_size=2 * VOCAB).path).create_engine_config()
+        with pytest.raises(VLLMValidationError, match="out of the text model's vocabulary"):
+            generate(llm, [[1, VOCAB]])
+        assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(10)))
+        assert_all_accepted(llm)
+
+
+def test_a_length_at_ascends_limit_is_lowered(zoo, plugin_log):
+    target = zoo.target(max_position_embeddings=2**18)
+    length = configure(target, max_model_len=None).model_config.max_model_len
+    assert length == (2**18 - 48 if "npu" in DEVICE else 2**18)
+    assert ("--max-model-len becomes 262096" in plugin_log.text) == ("npu" in DEVICE)
+
+
+@slow
+def test_a_request_with_an_image_gets_a_400_that_says_why(zoo, tmp_path):
+    target = zoo.target("kimi_k25")
+    flags = "--mm-encoder-tp-mode", "data", "--mm-processor-cache-gb", 0, "--max-num-seqs", 1
+    flags += "--limit-mm-per-prompt", '{"vision_chunk": 1}', "--allowed-local-media-path", tmp_path
+    flags += "--worker-cls", WORKER
+    url = "data:image/png;base64,AAAA"
+    source = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
+    images = {
+        "chat/completions": ("messages", {"type": "image_url", "image_url": {"url": url}}),
+        "responses": ("input", {"type": "input_image", "image_url": url, "detail": "auto"}),
+        "messages": ("messages", {"type": "image", "source": source}),
+    }
+    with serve(tmp_path, target.path, *flags, "--kv-cache-memory-bytes", "64M") as server:
+
+        def post(route, key, content, **options):
+            body = {"model": target.path, key: [{"role": "user", "content": content}]}
+            body |= {"max_tokens": 4} | options
+            return httpx.post(f"{server.url}/v1/{route}", json=body, timeout=60)
+
+        for route, (key, image) in images.items():
+            reply = post(route, key, [image], stream=True)
+            assert reply.status_code == 400, route
+            assert "serves only text" in reply.json()["error"]["message"], route
+        other = post("chat/completions", "messages", "image_url", temperature=-1)
+        assert other.status_code == 400 and "temperature" in other.json()["error"]["message"]
+        text = [{"type": "text", "text": "Hello"}]
+        reply = post("chat/completions", "messages", text, temperature=0, return_token_ids=True)
+    prompt, output = reply.json()["prompt_token_ids"], reply.json()["choices"][0]["token_ids"]
+    assert_greedy(target, [prompt], [output], EXACT_BY_DEFAULT)

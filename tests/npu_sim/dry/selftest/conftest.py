@@ -1,6 +1,0 @@
-"""`tests/test_dry_run.py` runs these. By hand: `NPU_SIM_DRY=1 pytest FOLDER --device npu-sim`."""
-
-import os
-
-if os.environ.get("NPU_SIM_DRY") != "1":
-    collect_ignore_glob = ["test_*.py"]

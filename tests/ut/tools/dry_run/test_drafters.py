@@ -1,0 +1,28 @@
+"""A block head, and Eagle3 on MiniMax-M2, at the published widths."""
+
+import json
+
+from tests.helpers.processes import ROOT
+from tests.ut.tools.dry_run.test_launches import commands_in, launches_of, run
+from vllm_npu_spec.tools.dry_run import MODELS
+
+
+def test_dflash_makes_15_drafts_in_one_pass(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    _, section = (ROOT / "docs" / "dry-run.md").read_text().split("## A block drafter")
+    (words,) = commands_in(section, "uv")
+    decode = run("--layers 5 --context 256", words[words.index("vllm") :])["decode"]
+    assert (decode["requests"], decode["tokens"]) == (16, 16 * 16)
+    assert launches_of(decode, "npu_swiglu") == 5 + 5  # the target's layers, and the head's once
+    assert decode["off_ai_cores"] == []
+
+
+def test_minimax_m2_in_w8a8_with_eagle3():
+    head = str(MODELS / "MiniMax-M2-eagle3")
+    spec = {"method": "eagle3", "model": head, "num_speculative_tokens": 3}
+    line = ["vllm", "serve", str(MODELS / "MiniMax-M2"), "--speculative-config", json.dumps(spec)]
+    line += ["--quantization", "ascend", "--tensor-parallel-size", "4", "--enable-expert-parallel"]
+    line += ["--max-num-seqs", "1", "--cudagraph-capture-sizes", "4"]
+    report = run("--layers 3", line)
+    assert launches_of(report["decode"], "npu_grouped_matmul_swiglu_quant_v2") == 3
+    assert report["decode"]["off_ai_cores"] == report["prefill"]["off_ai_cores"] == []

@@ -1,0 +1,105 @@
+"""A worker's side of a KV connector: show it the cache, and call it around each step."""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, replace
+
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import get_tp_group
+from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, MLAAttentionSpec
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+
+from vllm_npu_spec.adapter.connectors.marks import Marks
+from vllm_npu_spec.adapter.connectors.terms import terms_of
+from vllm_npu_spec.cache.pool import Cache
+from vllm_npu_spec.log import logger
+
+# Connectors want a layer number in each name. NIXL reads in the order of the names, and this one
+# comes last: if a block gets a new owner during a read, its mark is cleared by then.
+MARKS = "~marks.0.tokens"
+
+
+def connect(
+    config: VllmConfig, cache: Cache, planned: KVCacheConfig, drafter_caches: bool
+) -> ActiveKVConnector:
+    """A connector wants one tensor a layer, so each paged tensor is shown as a layer of its own."""
+    whole = config.parallel_config.decode_context_parallel_size == 1
+    alike = all(layer.pages.replicated for layer in cache.layers.values() if layer.pages)
+    terms = terms_of(config, cache.device, cache.nbytes(1), drafter_caches, whole and alike)
+    logger.info("KV transfers need a peer with %s.", terms)
+    shard = 0 if whole and alike else get_tp_group().rank_in_group
+    marks = Marks(config, cache.device, planned.num_blocks, shard)
+
+    # Connectors pair the two sides' tensors by name, and report one that finds no partner. So
+    # with the terms in the names, servers that disagree move nothing, and the log says why.
+    # Each view is [blocks, heads, tokens, width], without the spare blocks.
+    views = {
+        f"{name} (both servers need {terms})": pages[: planned.num_blocks].transpose(1, 2)
+        for name, pages in (cache.named_pages() | {MARKS: marks.pages}).items()
+    }
+    specs = {
+        name: (MLAAttentionSpec if alike else AttentionSpec)(
+            block_size=cache.block_size,
+            num_kv_heads=view.shape[1],
+            head_size=view.shape[3],
+            head_size_v=0,
+            dtype=view.dtype,
+        )
+        for name, view in views.items()
+    }
+    (group,) = planned.kv_cache_groups
+    group = replace(group, kv_cache_specs=specs)
+    shown = replace(planned, kv_cache_groups=[group], global_kv_cache_groups=(group,))
+    config = _without_layers(config)
+    with set_current_vllm_config(config):
+        ensure_kv_transfer_initialized(config, shown)
+        connector = ActiveKVConnector(config, shown, views, None)  # Only checksums use a stream.
+    connector.kv_connector.marks = marks
+    return connector
+
+
+def _without_layers(config: VllmConfig) -> VllmConfig:
+    """A connector would cut blocks to fit the kernels that vLLM's layers name, which never run."""
+    config = copy(config)
+    config.compilation_config = copy(config.compilation_config)
+    config.compilation_config.static_forward_context = {}
+    return config
+
+
+@dataclass
+class OutputWithTransfers(AsyncModelRunnerOutput):
+    """The step's output is ready only after its draft passes, so no block leaves before them."""
+
+    step: AsyncModelRunnerOutput
+    add_finished: Callable[[ModelRunnerOutput], None] | None  # the transfers that have ended
+    report: KVConnectorOutput | None
+    wait_for_marks: Callable[[], object] | None
+
+    def get_output(self) -> ModelRunnerOutput:
+        output = self.step.get_output()
+        if self.wait_for_marks:
+            self.wait_for_marks()
+        output.kv_connector_output = self.report
+        if self.add_finished:
+            self.add_finished(output)
+        return output
+
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self.report
+
+
+def launch_with_transfers(
+    connector: ActiveKVConnector,
+    schedule: SchedulerOutput,
+    launch: Callable[[], AsyncModelRunnerOutput],
+) -> OutputWithTransfers:
+    """Loads start after the launch, and fill blocks that no running request reads."""
+    connector.pre_forward(schedule)
+    output = launch()
+    connector.finish_forward()
+    add_finished = connector.transfer_results_taker()
+    report = connector.post_forward(schedule.finished_req_ids)
+    return OutputWithTransfers(output, add_finished, report, connector.kv_connector.wait_for_marks)

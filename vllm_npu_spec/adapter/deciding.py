@@ -1,0 +1,88 @@
+"""Make the engine's `Decisions`, once the target and the drafter are known to be served."""
+
+from collections.abc import Iterator
+
+from vllm.config import VllmConfig
+
+from vllm_npu_spec.adapter.graph_sizes import captured_batch_sizes
+from vllm_npu_spec.adapter.settings import Settings
+from vllm_npu_spec.decisions import ATTRIBUTE, Decisions
+from vllm_npu_spec.devices.interface import Device, ModelShape
+from vllm_npu_spec.log import logger
+from vllm_npu_spec.models.shapes import shape_of
+from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
+from vllm_npu_spec.spec_decode.registry import PROPOSERS
+
+
+def decide(config: VllmConfig, device: Device) -> None:
+    """vLLM calls this again on each copy of the config, such as the one for a draft model."""
+    scheduler, spec = config.scheduler_config, config.speculative_config
+    if hasattr(scheduler, ATTRIBUTE):
+        return
+    settings = Settings.of(config)
+    lockstep = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+    if settings.adaptive and lockstep:
+        raise ValueError(
+            "npu_spec.adaptive does not work for an MoE model under data parallelism, whose ranks "
+            "must draft alike. Turn it off, and choose one num_speculative_tokens."
+        )
+    # Any deeper, vLLM may hold a step back for its grammar until a later turn of its loop, while
+    # the other ranks wait for that step inside theirs.
+    if lockstep and scheduler.async_scheduling_depth > 2:
+        scheduler.async_scheduling_depth = 2
+        logger.info("--async-scheduling-depth becomes 2: ranks that share experts step together.")
+    if scheduler.async_scheduling and (reason := _obstacle_to_overlap(config, device, settings)):
+        scheduler.async_scheduling = False
+        logger.info("Async scheduling is off, as %s. A step is still one replay.", reason)
+    sizes = captured_batch_sizes(config)
+    decisions = Decisions(
+        draft_counts=_draft_counts(config, settings),
+        adaptive=settings.adaptive,
+        slack=_slack(config),
+        graph_sizes=tuple(sizes),
+        most_slots=max([scheduler.max_num_seqs, *sizes]),
+        eager_drafter=bool(spec and spec.enforce_eager),
+        lockstep=lockstep,
+        fused=settings.fused,
+    )
+    setattr(scheduler, ATTRIBUTE, decisions)
+
+
+def _draft_counts(config: VllmConfig, settings: Settings) -> tuple[int, ...]:
+    spec, most = config.speculative_config, config.num_speculative_tokens
+    counts = {most}
+    if spec and spec.num_speculative_tokens_per_batch_size:
+        counts |= {min(k, most) for *_, k in spec.num_speculative_tokens_per_batch_size}
+    if settings.adaptive:
+        counts |= {0, 1}
+    return tuple(sorted(counts))
+
+
+def _slack(config: VllmConfig) -> int:
+    return config.num_speculative_tokens * (config.max_concurrent_batches - 1)
+
+
+def _obstacle_to_overlap(config: VllmConfig, device: Device, settings: Settings) -> str | None:
+    """Where attention takes its lengths from the host, running ahead costs slack rows."""
+    decodes, slack = list(_decodes(config)), _slack(config)
+    for shape, rows in decodes:
+        if reason := device.overlap_obstacle(shape, rows, slack):
+            return reason
+    # By now vLLM has turned its default into True, which hides an explicit --async-scheduling.
+    for shape, rows in () if settings.force_async else decodes:
+        if cost := device.costly_slack(shape, rows, slack):
+            return f"{cost} (npu_spec.force_async keeps it on)"
+    return None
+
+
+def _decodes(config: VllmConfig) -> Iterator[tuple[ModelShape, int]]:
+    """Each model that meets drafts, with the query rows that a request has in its first pass."""
+    if (spec := config.speculative_config) is None:
+        return
+    rows, proposer = spec.num_speculative_tokens + 1, PROPOSERS[spec.method]
+    yield shape_of(config.model_config, config), rows
+    if proposer.has_model:
+        yield (
+            shape_of(spec.draft_model_config, on_drafter_ranks(config)),
+            rows + proposer.extra_rows,
+        )

@@ -1,0 +1,1 @@
+"""What the plugin lacks is refused by name, before any side effect."""

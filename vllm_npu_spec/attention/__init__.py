@@ -1,1 +1,0 @@
-"""Attention for vLLM models: the backends, their metadata and context parallelism."""

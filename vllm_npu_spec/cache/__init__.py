@@ -1,0 +1,1 @@
+"""What layers keep between steps, its memory, and how a pass finds it."""

@@ -1,0 +1,52 @@
+"""What a layer keeps between steps. It declares that here, and the cache allocates it."""
+
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_npu_spec.aliases import VllmModule
+from vllm_npu_spec.cache.metadata import Metadata
+
+
+class Pages(NamedTuple):
+    """Entries for each token: a tensor [blocks, block size, heads, width] for each named width."""
+
+    heads: int
+    widths: Mapping[str, int]
+    replicated: bool = False  # all tensor-parallel ranks hold the same
+
+
+class PerRow(NamedTuple):
+    """One value for each request: a tensor [rows, *shape], with the padding row last.
+
+    A request finds zeros there, also when it comes back after a preemption.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Stateful:
+    """A module with a `layer_name`, or the `impl` of one."""
+
+    pages: Pages | None = None
+    per_row: Mapping[str, PerRow] = {}
+    state: dict[str, Tensor]  # all of those, by name, while the cache is allocated
+
+    max_decode_query = sys.maxsize  # Longer queries do not take `Metadata.paged`.
+    costliest_history = 0  # A prefill's memory grows with the tokens before it, up to so many.
+    spans_slots = True  # A chunk of a prompt may take several slots of one graph.
+
+    def commit(self, meta: Metadata, last: Tensor) -> None:
+        """After acceptance, in the graph. `last` [B] is the offset of the last token that stands.
+
+        Pages need nothing: a later pass overwrites the entries of rejected tokens.
+        """
+
+
+def stateful_layers(model: VllmModule) -> dict[str, Stateful]:
+    candidates = ((module, getattr(module, "impl", module)) for module in model.modules())
+    return {module.layer_name: layer for module, layer in candidates if isinstance(layer, Stateful)}

@@ -1,0 +1,98 @@
+"""What the attention layers of one forward pass share. T counts tokens and B requests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from vllm_npu_spec.cache.context_parallel import Shard
+from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.devices.graph import GraphParams
+from vllm_npu_spec.ops.kernels import PagedAttention
+from vllm_npu_spec.ops.span import Bounds, Layout, Span
+from vllm_npu_spec.state.batch import Batch
+
+Plan = TypeVar("Plan")
+
+
+@dataclass(frozen=True)
+class Paging:
+    """How positions map to cache slots."""
+
+    block_size: int
+    max_len: int
+    shard: Shard
+
+    def slots(self, block_table: Tensor, owner: Tensor, positions: Tensor) -> Tensor:
+        """-1 for a token that must not be stored: padding, past the limit, or another rank's."""
+        local = self.shard.local_index(positions)
+        blocks = block_table[owner, local // self.block_size]
+        stored = (blocks > 0) & (positions < self.max_len)
+        if self.shard.size > 1:
+            stored &= positions % self.shard.size == self.shard.rank
+        return torch.where(stored, blocks * self.block_size + local % self.block_size, -1).int()
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """Derived on the device, inside the step, so a replay needs no metadata from the host."""
+
+    positions: Tensor  # [T] int64, clamped below `max_len`
+    slots: Tensor  # [T] int32
+    span: Span  # all requests, with their whole lengths
+    shard: Shard
+    num_paged: int  # the leading requests that `paged` serves
+    served: Span  # those requests, with the keys that `paged` covers
+    # Under context parallelism: `paged` covers only what precedes this pass's tokens.
+    history_only: bool
+    # [T] bool, under context parallelism: this rank has none of the keys that `paged` covers.
+    keyless: Tensor | None
+    batch: Batch
+    # In a head's later passes: its first, and [B] the token there that each request goes on from.
+    first_pass: "tuple[Metadata, Tensor] | None" = None
+    _plans: dict[str, Any] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def paged(self) -> PagedAttention:
+        """Planned on first use, as some models have no layer that needs it."""
+        return get_device().kernels.plan_attention(self.served)
+
+    def shared(self, name: str, make: Callable[[], Plan]) -> Plan:
+        """A plan for this pass: the first layer to ask makes it, and the others reuse it."""
+        if name not in self._plans:
+            self._plans[name] = make()
+        return self._plans[name]
+
+    @classmethod
+    def derive(
+        cls,
+        batch: Batch,
+        paging: Paging,
+        block_table: Tensor,
+        layout: Layout,
+        start: Tensor,
+        ends: Bounds,
+        num_paged: int,
+        params: GraphParams | None,
+    ) -> "Metadata":
+        """`start` [B] is the position of each request's first token, and `ends` its KV length."""
+        positions = start[layout.owner] + layout.offset
+        span = Span(layout, block_table, (start + layout.lens).int(), ends, params)
+        served, history_only, keyless = span.head(num_paged), False, None
+        if paging.shard.size > 1 and num_paged:
+            served, keyless = paging.shard.local_span(served)
+            history_only = not served.causal
+        return cls(
+            positions=positions.clamp(max=paging.max_len - 1),
+            slots=paging.slots(block_table, layout.owner, positions),
+            span=span,
+            shard=paging.shard,
+            num_paged=num_paged,
+            served=served,
+            history_only=history_only,
+            keyless=keyless,
+            batch=batch,
+        )

@@ -1,0 +1,62 @@
+"""One model's state: the metadata of each pass over it, and the commit after acceptance."""
+
+from dataclasses import replace
+
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.distributed import get_dcp_group
+
+from vllm_npu_spec.aliases import VllmModule
+from vllm_npu_spec.cache.context_parallel import Shard
+from vllm_npu_spec.cache.declarations import stateful_layers
+from vllm_npu_spec.cache.metadata import Metadata, Paging
+from vllm_npu_spec.devices.graph import Role, RoleParams
+from vllm_npu_spec.ops.span import Bounds, Layout
+from vllm_npu_spec.state.batch import Batch
+from vllm_npu_spec.state.rows import Rows
+
+
+class ModelState:
+    """The role picks the graph params, so no caller can mix up the target's and the draft's."""
+
+    def __init__(self, model: VllmModule, role: Role, config: VllmConfig, rows: Rows) -> None:
+        self.role, self.config, self.rows = role, config, rows
+        self.shard = Shard(get_dcp_group().rank_in_group, get_dcp_group().world_size)
+        self.layers = stateful_layers(model)
+        layers = self.layers.values()
+        self.max_decode_query = min(layer.max_decode_query for layer in layers)
+        self.costliest_history = max(layer.costliest_history for layer in layers) * self.shard.size
+        self.spans_slots = all(layer.spans_slots for layer in layers)
+
+    def metadata(
+        self, batch: Batch, layout: Layout, start: Tensor, ends: Bounds, params: RoleParams
+    ) -> Metadata:
+        """`start` [B] is the position of each request's first token, and `ends` its KV length."""
+        block_size = self.config.cache_config.block_size
+        # A batch is ordered so that the requests which the layers take as decodes come first.
+        longest = max(1, self.max_decode_query - ends.slack)
+        short = sum(n <= longest for n in layout.host_lens[batch.num_decodes :])
+        meta = Metadata.derive(
+            batch,
+            Paging(block_size, self.config.model_config.max_model_len, self.shard),
+            self.rows.block_table[batch.rows],
+            layout,
+            start,
+            ends,
+            num_paged=batch.num_decodes + short,
+            params=params.get(self.role),
+        )
+        if layout is batch.layout:
+            return meta
+        # This pass reaches past the slots, where the next slot of a prompt stores the real keys.
+        beyond = meta.positions >= batch.field("stop")[layout.owner]
+        return replace(meta, slots=meta.slots.masked_fill(beyond, -1))
+
+    def clear_row(self, row: int) -> None:
+        for layer in self.layers.values():
+            for name in layer.per_row:
+                layer.state[name][row].zero_()
+
+    def commit(self, meta: Metadata, last: Tensor) -> None:
+        for layer in self.layers.values():
+            layer.commit(meta, last)

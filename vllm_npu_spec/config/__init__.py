@@ -1,1 +1,0 @@
-"""What the plugin makes of vLLM's configuration, and what it refuses."""

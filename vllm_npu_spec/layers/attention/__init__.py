@@ -1,0 +1,1 @@
+"""Attention layers: grouped-query, latent and sparse."""

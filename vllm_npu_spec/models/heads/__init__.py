@@ -1,0 +1,1 @@
+"""Draft heads: small models that read a target's hidden states."""

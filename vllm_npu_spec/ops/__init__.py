@@ -1,0 +1,1 @@
+"""The operators' interface, and a reference for each in plain torch."""

@@ -1,0 +1,92 @@
+"""Load the models, and assemble the step around them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from safetensors import SafetensorError
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.model_executor.model_loader import get_model
+from vllm.utils.gc_utils import freeze_gc_heap
+
+from vllm_npu_spec.aliases import VllmModule
+from vllm_npu_spec.cache.declarations import stateful_layers
+from vllm_npu_spec.cache.forward import Forward
+from vllm_npu_spec.cache.pool import Cache
+from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.loading.packing import fuse_norms, pack_weights
+from vllm_npu_spec.loading.rotation import fold_rotation
+from vllm_npu_spec.loading.unloaded import MissingWeights, check_loaded, checked_loading
+from vllm_npu_spec.models.checks import is_listed
+from vllm_npu_spec.models.registry import HEADS
+from vllm_npu_spec.models.standard import check_layers
+from vllm_npu_spec.runner.step import Step
+from vllm_npu_spec.sampling.sampler import Sampler
+from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance
+from vllm_npu_spec.spec_decode.fitting import cover_context, drafter_ranks
+from vllm_npu_spec.spec_decode.proposer import Proposer
+from vllm_npu_spec.spec_decode.registry import PROPOSERS
+from vllm_npu_spec.state.rows import Rows
+
+
+def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
+    # Loading and capture collect garbage many times, and each would walk all that was imported.
+    freeze_gc_heap()
+    spec, block_size = config.speculative_config, config.cache_config.block_size
+    rows = Rows(
+        device,
+        max_requests=config.scheduler_config.max_num_seqs,
+        max_len=config.model_config.max_model_len,
+        max_drafts=config.num_speculative_tokens,
+        block_tokens=block_size * config.parallel_config.decode_context_parallel_size,
+    )
+    with checked_loading(config):
+        with _explaining(config.model_config.model, Proposer.if_weights_missing):
+            target = get_model(vllm_config=config)
+            check_loaded(target)
+        check_layers(target, config.model_config, config)
+        proposer = _load_proposer(config, target, rows) if spec else None
+    models = [target]
+    if is_listed(config.model_config):
+        fuse_norms(target)
+    if proposer and proposer.model:
+        cover_context(proposer.model, config.model_config.max_model_len)
+        fold_rotation(config, target, proposer.model)
+        if spec.method in HEADS or is_listed(spec.draft_model_config):
+            fuse_norms(proposer.model)
+        models.append(proposer.model)
+    pack_weights(device.kernels, models, config.model_config)
+
+    synthetic = spec and spec.rejection_sample_method == "synthetic"
+    step = Step(
+        rows=rows,
+        target=Forward(target, "target", config, rows),
+        sampler=Sampler(device, config, rows.padding + 1),
+        proposer=proposer,
+        synthetic=SyntheticAcceptance(device, spec) if synthetic else None,
+        counts_nans=envs.VLLM_COMPUTE_NANS_IN_LOGITS,  # VLLM_RAISE_ON_LOGIT_NANS sets it too
+    )
+    layers = {name: layer for model in models for name, layer in stateful_layers(model).items()}
+    return step, Cache(device, layers, rows.padding + 1, block_size, config.model_config.dtype)
+
+
+def _load_proposer(config: VllmConfig, target: VllmModule, rows: Rows) -> Proposer:
+    spec = config.speculative_config
+    kind = PROPOSERS[spec.method]
+    with _explaining(spec.model, kind.if_weights_missing), drafter_ranks(config):
+        proposer = kind(config, target, rows)
+        if proposer.model:
+            check_loaded(proposer.model)
+    return proposer
+
+
+@contextmanager
+def _explaining(model: str, if_weights_missing: str) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise ValueError(
+            f"A weight file of {model} is truncated or damaged ({error}). Download it again."
+        ) from error
+    except MissingWeights as error:
+        raise ValueError(if_weights_missing.format(model=model, names=error)) from None

@@ -1,0 +1,155 @@
+"""Time transformers, and servers with OpenAI's completions API, on the same token ids."""
+
+import json
+import math
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException
+from typing import Any
+
+from vllm_npu_spec.tools.bench.workload import (
+    BenchError,
+    Case,
+    Contender,
+    Prompts,
+    Sample,
+    Workload,
+)
+
+TIMEOUT = 600  # seconds without a byte
+
+
+class Transformers(Contender):
+    def __init__(self, work: Workload, dtype: str, assisted: bool) -> None:
+        from vllm_npu_spec.devices import get_device
+
+        super().__init__(work)
+        get_device().load()
+        self.device, self.dtype = get_device().binding.device_type, dtype
+        self.model, self.options = self._load(work.model), dict[str, Any]()
+        if assisted:
+            self.options["assistant_model"] = self._load((work.spec or {})["model"])
+        elif self.device == "cuda":  # `generate` then compiles the step and replays it as a graph.
+            self.options["cache_implementation"] = "static"
+
+    def _load(self, name: str) -> Any:
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        if not self.work.dummy:
+            return AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype).to(self.device)
+        with torch.device(self.device):
+            config, dtype = AutoConfig.from_pretrained(name), getattr(torch, self.dtype)
+            return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+    def warm_up(self, case: Case) -> None:
+        if "cache_implementation" not in self.options:
+            return super().warm_up(case)
+        for prompts in self.work.turns(case):  # Each new shape compiles.
+            self.take_turn(case, prompts)
+
+    def decode(self, prompts: Prompts, tokens: int) -> Sample:
+        import torch
+
+        model, work, width = self.model, self.work, max(map(len, prompts))
+        padded = torch.tensor([[-1] * (width - len(p)) + p for p in prompts], device=model.device)
+        eos = model.generation_config.eos_token_id if work.stops_at_eos else None
+        stopwatch = Stopwatch(eos if isinstance(eos, list) else [] if eos is None else [eos])
+        sampling = {"temperature": work.temperature, "top_k": 0, "top_p": 1.0}
+        model.generate(
+            padded.clamp(min=0),
+            attention_mask=(padded >= 0).long(),
+            max_new_tokens=tokens,
+            eos_token_id=eos,
+            pad_token_id=0,
+            do_sample=work.temperature > 0,
+            streamer=stopwatch,
+            **(sampling if work.temperature else {}),
+            **self.options,
+        )
+        return stopwatch.sample()
+
+
+class Stopwatch:
+    """A streamer for `generate`, which hands it the prompts and then each step's tokens."""
+
+    def __init__(self, eos: list[int]) -> None:
+        self.eos, self.ended = eos, False
+        self.arrivals: list[tuple[float, int]] = []
+
+    def put(self, tokens: Any) -> None:
+        if not self.ended:
+            ids = tokens.flatten().tolist()
+            self.ended = bool(self.arrivals) and any(token in self.eos for token in ids)
+            self.arrivals.append((time.perf_counter(), len(ids)))
+
+    def end(self) -> None:
+        self.ended = True
+
+    def sample(self) -> Sample:
+        (sent, _), (first, _), *later = self.arrivals
+        tokens = sum(count for _, count in later)
+        return Sample(self.arrivals[-1][0] - first, tokens, [first - sent])
+
+
+class Server(Contender):
+    def __init__(self, work: Workload, name: str, url: str) -> None:
+        super().__init__(work)
+        self.name, self.url = name, url.rstrip("/").removesuffix("/v1") + "/v1"
+        self.model = self._talk("models", None, lambda reply: json.load(reply)["data"][0]["id"])
+
+    def decode(self, prompts: Prompts, tokens: int) -> Sample:
+        """From the batch's first token to its last: a stream does not say what one step made."""
+        sent, firsts, lasts, counts = zip(*self._ask(prompts, tokens, math.inf), strict=True)
+        waits = [first - sent[0] for first in firsts]
+        return Sample(max(lasts) - min(firsts), sum(counts) - len(counts), waits)
+
+    def serve(self, prompts: Prompts, tokens: int, rate: float) -> Sample:
+        answers = self._ask(prompts, tokens, rate)
+        samples = (Sample(last - due, count, [first - due]) for due, first, last, count in answers)
+        return sum(samples, Sample())
+
+    def _ask(self, prompts: Prompts, tokens: int, rate: float) -> list[tuple[Any, ...]]:
+        """For each request: when it was due, when its first and last text came, and its tokens."""
+        request = {
+            "model": self.model,
+            "max_tokens": tokens,
+            "temperature": self.work.temperature,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        } | ({} if self.work.stops_at_eos else {"ignore_eos": True})
+        streams, started = [], time.perf_counter()
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            for i, prompt in enumerate(prompts):
+                due, body = started + i / rate, request | {"prompt": prompt}
+                time.sleep(max(0, due - time.perf_counter()))
+                streams.append((due, pool.submit(self._talk, "completions", body, _read_stream)))
+        return [(due, *stream.result()) for due, stream in streams]
+
+    def _talk(self, path: str, body: dict[str, Any] | None, read: Any) -> Any:
+        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        try:
+            request = urllib.request.Request(f"{self.url}/{path}", data or None, headers)
+            with urllib.request.urlopen(request, timeout=TIMEOUT) as reply:
+                return read(reply)
+        except urllib.error.HTTPError as error:
+            problem = f"answered {error.code}: {error.read(300).decode(errors='replace')}"
+        except (OSError, HTTPException) as error:
+            problem = f"cannot be reached ({error}). Start it first"
+        except (ValueError, LookupError, TypeError) as error:
+            problem = f"does not answer as OpenAI's API does, with token counts ({error!r})"
+        raise BenchError(f"The server {self.name} at {self.url}/{path} {problem}.")
+
+
+def _read_stream(reply: Any) -> tuple[float, float, int]:
+    """When the first and the last text came, and how many tokens there were."""
+    times, usage = [], dict[str, int]()
+    for line in reply:
+        if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+            chunk = json.loads(data)
+            usage = chunk.get("usage") or usage
+            if chunk.get("choices"):
+                times.append(time.perf_counter())
+    return times[0], times[-1], usage["completion_tokens"]

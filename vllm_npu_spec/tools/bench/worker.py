@@ -1,0 +1,131 @@
+"""The plugin's worker, which also times the host's share of a step and works out its floor."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from vllm_npu_spec.adapter.output import StepOutput
+from vllm_npu_spec.aliases import VllmModule
+from vllm_npu_spec.cache.declarations import stateful_layers
+from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.runner.runner import Runner
+from vllm_npu_spec.worker import Worker
+
+PROBE_BYTES, PROBE_WIDTH = 1 << 30, 4096
+
+
+class TimedRunner(Runner):
+    busy_seconds = 0.0  # with the launch, but without waiting for the device
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.busy_seconds += time.perf_counter() - started
+
+    def launch(self, schedule: SchedulerOutput, grammar: GrammarOutput | None) -> Any:
+        with self.busy():
+            return TimedOutput(super().launch(schedule, grammar), self.busy)
+
+
+@dataclass
+class TimedOutput(AsyncModelRunnerOutput):
+    output: StepOutput
+    busy: Callable[[], Any]
+
+    def get_output(self) -> ModelRunnerOutput:
+        arrays = self.output.wait()
+        ready = replace(self.output, wait=lambda: arrays)
+        with self.busy():
+            return ready.get_output()
+
+    def get_kv_connector_output(self) -> None:
+        """With a connector, the worker wraps this output."""
+
+
+class TimedWorker(Worker):
+    runner: TimedRunner
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        self.runner = TimedRunner(get_device(), self.vllm_config, self.runner.step)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        with self.runner.busy():
+            return super().execute_model(scheduler_output)
+
+    def clocks(self) -> dict[str, float]:
+        launch = self.runner.launch_seconds
+        host = self.runner.busy_seconds - launch
+        return {**self.runner.stats, "launch_seconds": launch, "host_seconds": host}
+
+    def facts(self) -> dict[str, Any]:
+        """Of this rank. Byte counts are what one step with all its drafts must read."""
+        device, step, model = get_device(), self.runner.step, self.model_config
+        k, drafter = self.vllm_config.num_speculative_tokens, step.proposer and step.proposer.model
+        passes = [(step.target.model, 1), *([(drafter, k)] if drafter else [])]
+        facts = {"device": device.chip_name(), "dtype": str(model.dtype).removeprefix("torch.")}
+        sizes = {"k": k, "threads": torch.get_num_threads(), "used_bytes": device.used_bytes()}
+        if not self._reads_are_known():
+            return facts | sizes
+        size = model.dtype.itemsize
+        weights = sum(n * _bytes_read(module, size) for module, n in passes)
+        if drafter and self.speculative_config.uses_aux_hidden_states:
+            weights -= (k - 1) * _bytes_read(drafter.get_submodule("model.fc"), size)
+        keys = sum(
+            n * layer.pages.heads * sum(layer.pages.widths.values())
+            for module, n in passes
+            for layer in stateful_layers(module).values()
+            if layer.pages
+        )
+        shards = self.parallel_config.decode_context_parallel_size
+        sizes |= {"weight_bytes": weights, "kv_bytes_a_token": keys * size // shards}
+        return facts | sizes | {"bandwidth": _bandwidth(min(weights, PROBE_BYTES), model.dtype)}
+
+    def _reads_are_known(self) -> bool:
+        """True if each pass reads all weights and all keys, and each draft takes one pass."""
+        model, spec = self.model_config, self.speculative_config
+        if model.is_moe or model.quantization or model.is_hybrid:
+            return False
+        return not (spec and spec.speculator_config.parallel_drafting)
+
+
+def _bytes_read(model: VllmModule, itemsize: int) -> int:
+    """A device's matmul may keep a weight in fewer bits than the model's dtype has."""
+    counts = {
+        layer: getattr(layer, "input_size_per_partition", layer.input_size)
+        * getattr(layer, "output_size_per_partition", layer.output_size)
+        for layer in model.modules()
+        if isinstance(layer, LinearBase)
+    }
+    if head := getattr(model, "lm_head", None):
+        counts[head] = head.num_embeddings_per_partition * head.embedding_dim
+    return sum(
+        count * getattr(getattr(layer.quant_method, "linear", None), "itemsize", itemsize)
+        for layer, count in counts.items()
+    )
+
+
+def _bandwidth(nbytes: int, dtype: torch.dtype) -> float:
+    """Bytes a second: the best of several reads, by a sum and by a matmul of one row."""
+    device, rates = get_device(), []
+    rows = 16 * max(1, nbytes // (16 * PROBE_WIDTH * dtype.itemsize))
+    data = device.zeros((rows, PROBE_WIDTH), dtype).fill_(1 / 3)  # which needs all its bits
+    matmul = partial(device.kernels.pack_linear(data), data[:1], None)
+    reads: list[Callable[[], object]] = [data.view(torch.float32).sum, matmul]
+    for read in reads * 4:
+        device.synchronize()
+        started = time.perf_counter()
+        for _ in range(3):
+            read()
+        device.synchronize()
+        rates.append(3 * data.nbytes / (time.perf_counter() - started))
+    return max(rates)

@@ -1,0 +1,122 @@
+"""Attention, and what the step assumes of it beyond the vendors' documentation."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.ops.span import Layout
+from vllm_npu_spec.tools.check.probes.compare import (
+    DEVICE,
+    DTYPE,
+    REFERENCE,
+    compare,
+    compare_kernel,
+    error_of,
+    new_graph,
+    on_device,
+    on_host,
+    randn,
+    remark,
+)
+from vllm_npu_spec.tools.check.probes.requests import Requests
+
+DECODES = [4, 127, 128, 129, 254, 600, 9]  # KV lengths around the ends of blocks
+REPLAYS = 24
+
+
+def _check(*cases: Requests) -> str:
+    return remark(*(case.compare() for case in cases))
+
+
+def paged_attention() -> str:
+    lens = [1, 4, 16, 40, 150], [130, 4, 256, 300, 150]
+    return _check(Requests(*lens), Requests(*lens, heads=2), Requests([1] * 7, DECODES))
+
+
+def dense_attention() -> str:
+    """At the sizes of an MLA prefill, whose keys are wider than its values."""
+    lens, scale = [1, 5, 140], 192**-0.5
+    query, key, value = randn(146, 4, 192), randn(146, 4, 192), randn(146, 4, 128)
+    layout, host_layout = Layout.of(lens, DEVICE.upload), Layout.of(lens, torch.from_numpy)
+    q, k, v = on_device((query, key, value))
+    floats = query.float(), key.float(), value.float()
+    want = partial(REFERENCE.causal_attention, *floats, host_layout, scale)
+    causal = compare(lambda _: DEVICE.kernels.causal_attention(q, k, v, layout, scale), want)
+    inputs = query[:20], key, value, (3, 17), (140, 6), scale
+    history = compare_kernel(lambda k, *a: k.history_attention(*a), *inputs, captured=False)
+    return remark(causal, history)
+
+
+def small_heads() -> str:
+    return _check(Requests([1, 4, 70], [130, 260, 70], heads=9, kv_heads=3, head_size=64))
+
+
+def window() -> str:
+    return _check(Requests([1, 4, 4, 150], [300, 20, 34, 150], window=32))
+
+
+def mla() -> str:
+    return _check(Requests([1, 4, 4], [130, 4, 300], heads=6, mla=True))
+
+
+def slack_rows() -> str:
+    """A later draft pass, and a verification with the host a step ahead."""
+    return _check(Requests([1] * 7, DECODES, slack=6), Requests([4] * 7, DECODES, slack=3))
+
+
+def slack_window() -> str:
+    return _check(Requests([4] * 7, DECODES, slack=3, window=32))
+
+
+def slack_mla() -> str:
+    return _check(Requests([4] * 7, DECODES, slack=3, mla=True))
+
+
+def long_mask() -> str:
+    return _check(
+        Requests([2200], [2200], heads=2, kv_heads=1, head_size=64),
+        Requests([4, 4], [2050, 4500], slack=3),
+        Requests([4, 4], [2050, 4500], slack=3, window=2100),
+    )
+
+
+def empty_lse() -> str:
+    return _check(Requests([4, 4, 1], [130, 0, 2], causal=False, with_lse=True))
+
+
+def mla_lse() -> str:
+    return _check(
+        Requests([4, 4, 1], [130, 0, 2], mla=True, causal=False, with_lse=True),
+        Requests([1, 1], [130, 7], mla=True, slack=3, with_lse=True),
+    )
+
+
+def shared_blocks() -> str:
+    return _check(Requests([4] * 8, list(range(250, 258)), shared=True))
+
+
+def event_order() -> str:
+    """The host queues every replay without waiting, so an update that overtakes one shows."""
+    target = Requests([4] * 3, [300] * 3, slack=3)
+    draft = Requests([1] * 3, [300] * 3, heads=4, head_size=64, slack=6)
+
+    def step(params: RoleParams) -> list[Tensor]:
+        return [*target.attend(params.get("target")), *draft.attend(params.get("draft"))]
+
+    graph = new_graph()
+    outputs = graph.capture(step)
+    lengths, want, got = torch.randint(8, 300, (REPLAYS, 3)).tolist(), [], []
+    for target.kv_lens in lengths:
+        draft.kv_lens = target.kv_lens
+        want.append(target.expected() + draft.expected())
+    # A queue only forms behind slow work. On CPU tensors there is none to form.
+    ballast = DEVICE.zeros((8 if DEVICE.torch_device.type == "cpu" else 8192,) * 2, DTYPE)
+    for kv_lens in lengths:
+        ballast @ ballast
+        target.set_lengths(kv_lens)
+        draft.set_lengths(kv_lens)
+        graph.replay()
+        got.append([output.clone() for output in outputs])
+    return remark(*(error_of(on_host(got[i]), want[i], f"in replay {i}") for i in range(REPLAYS)))

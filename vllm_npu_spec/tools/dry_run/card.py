@@ -1,0 +1,92 @@
+"""The card's memory: every meta storage, from the operator that makes it until it is freed.
+
+What a capture allocates comes from its graph pool, which keeps its largest size while a graph
+uses it. Fragmentation, CANN's own workspaces and HCCL's buffers are not modelled.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from vllm_npu_spec.tools.sim.errors import OutOfMemoryError
+from vllm_npu_spec.tools.sim.memory import Memory
+from vllm_npu_spec.tools.sim.state import STATE
+
+GIB = 1 << 30
+_GRAIN = 512  # the caching allocator's
+
+
+@dataclass
+class _Pool:
+    live: int = 0
+    size: int = 0
+    graphs: weakref.WeakSet = field(default_factory=weakref.WeakSet)
+
+    @property
+    def held(self) -> int:
+        return self.size if self.graphs else self.live
+
+
+class Card(Memory):
+    def __init__(self):
+        super().__init__()
+        self.owner: Callable[[], str] = lambda: "other"  # names what is being allocated
+        self.high_water = 0  # of `reserved`
+        self._total = super().total()
+        self._live = self._unpooled = 0
+        self._by_owner: Counter[str] = Counter()
+        self._pools: dict[object, _Pool] = {}
+        self._watched: dict[int, weakref.ref] = {}
+
+    def total(self) -> int:
+        return self._total
+
+    def allocated(self, device=None) -> int:
+        return self._live
+
+    def reserved(self, device=None) -> int:
+        return self._unpooled + sum(pool.held for pool in self._pools.values())
+
+    def reset_peak(self, device=None) -> None:
+        self._peak = self._live
+
+    def split(self) -> Counter[str]:
+        return self._by_owner + Counter(graphs=self.reserved() - self._unpooled)
+
+    def allocate(self, tensor: torch.Tensor, op) -> None:
+        storage = tensor.untyped_storage()
+        key, size = storage._cdata, -(-storage.nbytes() // _GRAIN) * _GRAIN
+        if not size or key in self._watched:
+            return
+        pool, owner = None, self.owner()
+        if graph := STATE.capture:
+            pool = self._pools.get(graph.pool()) or self._pools.setdefault(graph.pool(), _Pool())
+            pool.graphs.add(graph)
+        growth = max(pool.live + size - pool.size, 0) if pool else size
+        if growth:
+            if (used := self.reserved()) + growth > self._total:
+                raise OutOfMemoryError(
+                    f"out of memory: {op} needs {size / GIB:.2f} GiB for {list(tensor.shape)}, and "
+                    f"{used / GIB:.2f} of the card's {self._total / GIB:.2f} GiB are in use"
+                )
+            self.high_water = max(self.high_water, used + growth)
+
+        def free(_) -> None:
+            del self._watched[key]
+            self._change(-size, owner, pool)
+
+        self._watched[key] = weakref.ref(storage, free)
+        self._change(size, owner, pool)
+
+    def _change(self, size: int, owner: str, pool: _Pool | None) -> None:
+        self._live += size
+        self._peak = max(self._peak, self._live)
+        if pool:
+            pool.live += size
+            pool.size = max(pool.size, pool.live)
+        else:
+            self._unpooled += size
+            self._by_owner[owner] += size

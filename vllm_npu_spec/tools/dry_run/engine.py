@@ -1,0 +1,194 @@
+"""vLLM's own parser, config, engine core and scheduler, around one worker on the dry device."""
+
+import contextlib
+import functools
+import gc
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch_npu  # noqa: F401  (the rig's kernels need its schemas)
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.model_executor.layers import rotary_embedding
+from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.reload import layerwise
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.tools.dry_run import callers, checkpoint, report
+from vllm_npu_spec.tools.dry_run.card import Card
+from vllm_npu_spec.tools.dry_run.dispatch import DryDevice
+from vllm_npu_spec.tools.dry_run.options import UsageError
+from vllm_npu_spec.tools.dry_run.ranks import first_rank
+from vllm_npu_spec.tools.dry_run.tape import CountingTape
+from vllm_npu_spec.tools.sim import graphs
+from vllm_npu_spec.tools.sim.device import memory_functions
+
+DECODE_STEPS = 3
+
+
+def dry_run(options) -> dict:
+    """The report for `options.parse(...)`. The process must have started with `environment()`."""
+    card_size = {"NPU_SIM_MEMORY_MB": str(round(options.card_gib * 1024))}
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, card_size):
+        config, notes = _configure(options, Path(folder))
+        batch, context = _workload(options, config)
+        params = SamplingParams(
+            temperature=options.temperature,
+            top_k=options.top_k,
+            top_p=options.top_p,
+            logprobs=options.logprobs,
+            max_tokens=config.model_config.max_model_len - context,
+            ignore_eos=True,
+        )
+        with first_rank(config), dry_device() as device:
+            device.meter.context = context
+            core = EngineCore(config, functools.partial(_Executor, device), False)
+            try:
+                _serve(core, params, batch, context)
+                return report.build(options, notes, config, core.model_executor, batch, context)
+            finally:
+                core.shutdown()
+
+
+@contextlib.contextmanager
+def dry_device() -> Iterator[DryDevice]:
+    """An empty card of NPU_SIM_MEMORY_MB."""
+    device = DryDevice(Card())
+    npu, accelerator = memory_functions(device.card)
+    # What the plugin and vLLM keep for the life of a process would be on no card.
+    vars(get_device()).clear()
+    get_device().__init__()
+    rotary_embedding._ROPE_DICT.clear()
+    gc.freeze()  # A start-up collects a dozen times, and each would walk all of vLLM.
+    with (
+        patch.multiple(torch.npu, **npu),
+        patch.multiple(torch.accelerator, **accelerator),
+        patch.object(graphs, "Tape", functools.partial(CountingTape, device)),
+        patch.object(DefaultModelLoader, "load_weights", lambda *args, **kwargs: None),
+        # vLLM keeps a meta copy of each weight, which here would be the weight itself.
+        patch.object(layerwise, "capture_layer_to_meta", lambda layer: ({}, {})),
+        device,
+    ):
+        yield device
+
+
+@functools.cache
+def _parser() -> FlexibleArgumentParser:
+    parser = FlexibleArgumentParser(prog="vllm")
+    ServeSubcommand().subparser_init(parser.add_subparsers(required=True, dest="subparser"))
+    return parser
+
+
+def _configure(options, folder: Path):
+    args = _parser().parse_args(options.line[1:])
+    ServeSubcommand().validate(args)
+    source = args.model_tag or args.model
+    args.model, notes = checkpoint.prepare_target(
+        source, folder / "target", options.layers, args.quantization == "ascend"
+    )
+    spec = args.speculative_config or {}
+    if spec.get("model") == source and spec.get("method") != "draft_model":
+        spec["model"] = args.model
+    elif spec.get("model") not in (None, "ngram", "[ngram]"):
+        spec["model"] = checkpoint.prepare_drafter(
+            spec["model"], folder / "drafter", options.layers
+        )
+    args.skip_tokenizer_init, args.use_tqdm_on_load = True, False
+    engine_args = AsyncEngineArgs.from_cli_args(args)
+    return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, args.headless), notes
+
+
+def _workload(options, config) -> tuple[int, int]:
+    most, longest = config.scheduler_config.max_num_seqs, config.model_config.max_model_len
+    batch, context = options.batch or min(16, most), options.context or min(2048, longest // 2)
+    if batch > most:
+        raise UsageError(f"--batch {batch} is above the line's --max-num-seqs of {most}.")
+    if context >= longest:
+        raise UsageError(f"--context {context} must be below --max-model-len, {longest}.")
+    return batch, context
+
+
+def _serve(core: EngineCore, params: SamplingParams, batch: int, context: int) -> None:
+    """Prefills every prompt, and stops after a few steps in which all requests decode."""
+    for number in range(batch):
+        request = EngineCoreRequest(
+            request_id=str(number),
+            prompt_token_ids=[1] * context,
+            mm_features=None,
+            sampling_params=params.clone(),
+            pooling_params=None,
+            arrival_time=0.0,
+            lora_request=None,
+            cache_salt=str(number),  # The prompts are equal, and must not share their blocks.
+            data_parallel_rank=None,
+        )
+        core.add_request(*core.preprocess_add_request(request))
+    steps = core.model_executor.steps
+    while sum(not step.prompt_tokens for step in steps[-DECODE_STEPS:]) < DECODE_STEPS:
+        core.post_step(core.step_fn()[1])
+        if core.scheduler.get_num_unfinished_requests() < batch:
+            raise UsageError("A request reached --max-model-len too early. Lower --context.")
+    if steps[-1].requests < batch:
+        raise UsageError(
+            f"Only {steps[-1].requests} of {batch} requests of {context} tokens run at once, in a "
+            f"cache of {report.cache_tokens(core.vllm_config)} tokens. Lower --batch or --context."
+        )
+
+
+class _Executor(UniProcExecutor):
+    """Notes the memory after each stage of the start-up, and the launches of each step."""
+
+    def __init__(self, device: DryDevice, config):
+        self.device, self.steps, self.peaks = device, [], {}
+        self._prompt_left: dict[str, int] = {}
+        with self._stage("loading", callers.loaded_part):
+            super().__init__(config)
+
+    @contextlib.contextmanager
+    def _stage(self, name: str, owner) -> Iterator[None]:
+        card = self.device.card
+        card.owner, card.high_water = owner, card.reserved()
+        yield
+        self.peaks[name] = max(self.peaks.get(name, 0), card.high_water)
+
+    def determine_available_memory(self):
+        with self._stage("profiling", lambda: callers.REQUESTS):
+            return super().determine_available_memory()
+
+    def initialize_from_config(self, kv_cache_configs):
+        with self._stage("capture", lambda: "KV cache"):
+            return super().initialize_from_config(kv_cache_configs)
+
+    def compile_or_warm_up_model(self):
+        with self._stage("capture", lambda: "graphs"):
+            result = super().compile_or_warm_up_model()
+        self.split = self.device.card.split()
+        return result
+
+    def execute_model(self, scheduler_output, non_block=False):
+        scheduled, left = scheduler_output.num_scheduled_tokens, self._prompt_left
+        for new in scheduler_output.scheduled_new_reqs:
+            left[new.req_id] = new.prompt_len - new.num_computed_tokens
+        chunks = {name: min(tokens, left[name]) for name, tokens in scheduled.items()}
+        left |= {name: left[name] - chunk for name, chunk in chunks.items()}
+        if scheduled:
+            step = report.Step(len(scheduled), sum(scheduled.values()), sum(chunks.values()), [])
+            self.steps.append(step)
+            self.device.launches = step.launches
+        with self._stage("serving", lambda: "activations"):
+            return super().execute_model(scheduler_output, non_block)
+
+    def sample_tokens(self, grammar_output, non_block=False):
+        with self._stage("serving", lambda: "activations"):
+            output = super().sample_tokens(grammar_output, non_block)
+        self.device.launches = None
+        return output

@@ -1,0 +1,100 @@
+"""The KV write, norms, the activation and rope."""
+
+import torch
+import torch.nn.functional as F
+
+from vllm_npu_spec.tools.sim.errors import require
+from vllm_npu_spec.tools.sim.kernels.registry import kernel, require_contiguous, require_floats
+from vllm_npu_spec.tools.sim.state import STATE
+
+_INDICES = (torch.int32, torch.int64)
+
+
+@kernel("npu_scatter_pa_kv_cache")
+def scatter_kv(key, value, key_cache, value_cache, slot_mapping, cache_mode):
+    require(cache_mode in ("Norm", None), f"cache_mode {cache_mode} is another layout than Norm")
+    require_floats(key, value, key_cache, value_cache)
+    require_contiguous(
+        key=key, value=value, key_cache=key_cache, value_cache=value_cache, slots=slot_mapping
+    )
+    require(key.dim() == value.dim() == 3, "key and value must be [T, Nkv, D]")
+    require(key.shape[:2] == value.shape[:2], "key and value differ in tokens or heads")
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        fits = cache.shape == (*key_cache.shape[:2], *new.shape[1:])
+        require(fits, f"a cache must be [blocks, block_size, Nkv, D], not {list(cache.shape)}")
+    require(slot_mapping.dtype in _INDICES, "slots must be int32 or int64")
+    require(slot_mapping.shape == key.shape[:1], "needs one slot for each token")
+    if STATE.capture or key.is_meta:
+        return
+    slots = [slot for slot in slot_mapping.tolist() if slot >= 0]
+    require(len(set(slots)) == len(slots), "slots must be unique")
+    require(max(slots, default=-1) < key_cache.shape[:2].numel(), "a slot is outside the cache")
+    kept = slice(None) if len(slots) == len(key) else slot_mapping >= 0
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        cache.flatten(0, 1).index_copy_(0, slot_mapping[kept].long(), new[kept])
+
+
+def normalise(x, gamma, epsilon, dtype):
+    require(
+        gamma.dim() and x.shape[-gamma.dim() :] == gamma.shape, "gamma must match the last dims"
+    )
+    rstd = x.square().mean(tuple(range(-gamma.dim(), 0)), keepdim=True).add_(epsilon).rsqrt_()
+    return (x * rstd * gamma).to(dtype).contiguous(), rstd
+
+
+@kernel("npu_rms_norm")
+def rms_norm(input, gamma, epsilon):
+    require_floats(input)
+    require(gamma.dtype in (input.dtype, torch.float32), "gamma needs x's dtype or float32")
+    return normalise(input.float(), gamma, epsilon, input.dtype)
+
+
+@kernel("npu_add_rms_norm")
+def add_rms_norm(x1, x2, gamma, epsilon):
+    require_floats(x1, x2, gamma)
+    require(x1.shape == x2.shape, "x1 and x2 must have one shape")
+    require(x1.numel(), "takes no empty tensors")
+    total = x1.float() + x2
+    return *normalise(total, gamma, epsilon, x1.dtype), total.to(x1.dtype).contiguous()
+
+
+@kernel("npu_swiglu")
+def swiglu(input, dim):
+    require_floats(input)
+    require(input.numel(), "takes no empty tensors")
+    require(input.shape[dim] % 2 == 0, "the split dimension must be even")
+    gate, up = input.float().chunk(2, dim)
+    return (F.silu(gate) * up).to(input.dtype).contiguous()
+
+
+@kernel("npu_mrope")
+def mrope(positions, query, key, cos_sin_cache, head_size, mrope_section, rotary_mode):
+    require(mrope_section in (None, [0, 0, 0]), "npu-sim models only plain rope, section [0, 0, 0]")
+    require(rotary_mode in ("half", "interleave"), "rotary_mode must be half or interleave")
+    require_floats(query, key, cos_sin_cache)
+    require(positions.dim() == 1 and positions.dtype in _INDICES, "positions must be integer [T]")
+    require(cos_sin_cache.dim() == 2, "the cache must be [max_pos, rot]")
+    limit, rot = cos_sin_cache.shape
+    require(head_size % 32 == rot % 32 == 0, "head size and rot must be multiples of 32")
+    require(0 < rot <= head_size, "rot must not exceed the head size")
+    for x in (query, key):
+        fits = x.dim() == 2 and len(x) == len(positions) and x.shape[1] % head_size == 0
+        require(fits, f"query and key must be [T, N * D], not {list(x.shape)}")
+    if query.is_meta:
+        return None
+    inside = all(0 <= position < limit for position in positions.tolist())
+    require(inside, f"a position is outside the cache's {limit} rows")
+    cos, sin = cos_sin_cache[positions].float().unsqueeze(1).chunk(2, -1)
+    if rotary_mode == "half":
+        first, second = slice(0, rot // 2), slice(rot // 2, rot)
+    else:
+        first, second = slice(0, rot, 2), slice(1, rot, 2)
+
+    def rotate(x):
+        heads = x.unflatten(1, (-1, head_size))
+        a, b = heads[..., first], heads[..., second]
+        out = heads.clone(memory_format=torch.contiguous_format)
+        out[..., first], out[..., second] = a * cos - b * sin, b * cos + a * sin
+        return out.flatten(1)
+
+    return rotate(query), rotate(key)

@@ -1,0 +1,120 @@
+"""Registers a kernel, and does for it what every kernel needs: defaults, counts and faults."""
+
+import functools
+import inspect
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+import torch
+
+from vllm_npu_spec.tools.sim import counters
+from vllm_npu_spec.tools.sim.errors import LimitError, SimError, require
+from vllm_npu_spec.tools.sim.state import STATE
+from vllm_npu_spec.tools.sim.tensors import by_name, tensors_in, written_by
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+_LIBRARY = torch.library.Library("npu", "IMPL")
+_names: set[str] = set()
+_models: dict[object, Callable[[dict], object]] = {}
+
+
+@functools.cache
+def _defaults(op) -> dict:
+    specs = op._schema.arguments
+    return {spec.name: spec.default_value for spec in specs if spec.has_default_value()}
+
+
+def complete(op, args, kwargs) -> dict:
+    return _defaults(op) | by_name(op, args, kwargs)
+
+
+def require_floats(*tensors: torch.Tensor) -> None:
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) > 1 or not dtypes <= set(FLOATS):
+        raise LimitError(f"needs one dtype, float16 or bfloat16, not {sorted(map(str, dtypes))}")
+
+
+def require_contiguous(**tensors: torch.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        require(tensor is None or tensor.is_contiguous(), f"{name} must be contiguous")
+
+
+def check_limits(op, args, kwargs):
+    """Runs the kernel on meta tensors. One that needs values returns None after its limits."""
+    require(op in _models, f"npu-sim has no model of {op}")
+    return _models[op](by_name(op, args, kwargs))
+
+
+def kernel(name: str, parameters_of: Callable | None = None) -> Callable:
+    """The function gets the arguments that it names. Any other must have its default value."""
+    base, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.npu, base), overload or "default")
+    defaults = _defaults(op)
+    _names.add(base)
+
+    def register(function: Callable) -> Callable:
+        modelled = {spec.name for spec in op._schema.arguments} & {
+            parameter
+            for source in (function, parameters_of or function)
+            for parameter in inspect.signature(source).parameters
+        }
+
+        def model(passed: dict):
+            for key in passed.keys() - modelled:
+                same = not torch.is_tensor(passed[key]) and passed[key] == defaults[key]
+                require(same, f"{name}: npu-sim does not model {key}")
+            arguments = defaults | passed
+            try:
+                with torch.no_grad():
+                    return function(**{key: arguments[key] for key in modelled})
+            except LimitError as error:
+                raise LimitError(f"{name}: {error}") from None
+
+        def call(*args, **kwargs):
+            STATE.require_device()
+            passed = by_name(op, args, kwargs)
+            if STATE.update:
+                STATE.update.take(op, defaults | passed)
+                return tuple(passed["out"])
+            if STATE.pending and not STATE.replaying:
+                STATE.pending.overtaken(f"{name} is called")
+            result = model(passed)
+            if STATE.capture is None:
+                _account(base, result)
+                _plant_fault(base, lambda: next(tensors_in([result, written_by(op, (), passed)])))
+            return result
+
+        _LIBRARY.impl(name, call, "CPU")
+        _models[op] = model
+        return function
+
+    return register
+
+
+def _account(name: str, result) -> None:
+    counters.calls[name] += 1
+    STATE.largest_result = max(STATE.largest_result, sum(t.nbytes for t in tensors_in(result)))
+    if "attention" in name and not STATE.replaying:
+        counters.publish()
+
+
+def _plant_fault(name: str, first_output: Callable[[], torch.Tensor]) -> None:
+    if not (setting := os.environ.get("NPU_SIM_FAULT")):
+        return
+    target, _, fault = setting.partition(":")
+    if target not in _names or fault not in ("wrong", "hang", "crash"):
+        raise SimError(
+            f"NPU_SIM_FAULT={setting} is not <op>:wrong|hang|crash. Ops: {sorted(_names)}"
+        )
+    if target != name:
+        return
+    if fault == "hang":
+        threading.Event().wait()
+    elif fault == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    else:
+        output = first_output()
+        output.copy_(output.roll(1, -1) * 2 + 1 if output.is_floating_point() else ~output)
