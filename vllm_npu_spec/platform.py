@@ -55,43 +55,19 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_npu_spec.adapter.connectors.configure import configure_connector
-        from vllm_npu_spec.adapter.graph_sizes import configure_graphs
-        from vllm_npu_spec.adapter.scheduler import configure_scheduler
-        from vllm_npu_spec.models.registry import family_of
-        from vllm_npu_spec.spec_decode.fitting import fit_drafter
+        from vllm_npu_spec.adapter.configure import set_defaults
 
-        if vllm_config.model_config is None:
-            return
-        fit_drafter(vllm_config)  # first, as it may restore max_model_len
-        if not vllm_config.cache_config.user_specified_block_size:
-            vllm_config.cache_config.block_size = _device.block_size
-        family_of(vllm_config.model_config).configure(vllm_config)
-        configure_scheduler(vllm_config)
-        configure_graphs(vllm_config, _device)
-        configure_connector(vllm_config, _device)
+        if vllm_config.model_config is not None:
+            set_defaults(vllm_config, _device)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_npu_spec.adapter.deciding import decide
-        from vllm_npu_spec.adapter.refusals.features import check_features
-        from vllm_npu_spec.adapter.refusals.speculation import check_drafter, check_speculation
-        from vllm_npu_spec.adapter.settings import check_settings
-        from vllm_npu_spec.loading.quantization.configure import configure_quantization
-        from vllm_npu_spec.models.checks import check_target
+        from vllm_npu_spec.adapter.configure import check_and_decide
 
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_npu_spec.worker.Worker"
-        if vllm_config.model_config is None:
-            return
-        check_settings(vllm_config)
-        check_features(vllm_config, _device)
-        check_speculation(vllm_config, _device)
-        check_target(vllm_config, _device)
-        check_drafter(vllm_config, _device)
-        configure_quantization(vllm_config)
-        decide(vllm_config, _device)
-        max_num_seqs_is_default.set(False)  # vLLM runs these hooks again on copies of the config.
+        if vllm_config.model_config is not None:
+            check_and_decide(vllm_config, _device)
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:

@@ -31,7 +31,6 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_npu_spec.adapter.connectors.transfers import connect, launch_with_transfers
-from vllm_npu_spec.adapter.graph_sizes import spare_blocks
 from vllm_npu_spec.adapter.refusals.calls import REFUSED_METHODS, refuse
 from vllm_npu_spec.adapter.registration import register_with_vllm
 from vllm_npu_spec.decisions import Decisions
@@ -113,7 +112,7 @@ class Worker(WorkerBase):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         assert len(kv_cache_config.kv_cache_groups) == 1, "all layers share one block table"
         device, transfers = get_device(), self.kv_transfer_config is not None
-        spare = spare_blocks(self.vllm_config, device)
+        spare = Decisions.of(self.vllm_config).spare_blocks
         alignment = device.transfer_alignment if transfers else 1
         self.cache.allocate(kv_cache_config.num_blocks, spare, alignment)
         if transfers:

@@ -6,7 +6,7 @@ from vllm.config import VllmConfig
 
 from vllm_npu_spec.adapter.graph_sizes import captured_batch_sizes
 from vllm_npu_spec.adapter.settings import Settings
-from vllm_npu_spec.decisions import ATTRIBUTE, Decisions
+from vllm_npu_spec.decisions import ATTRIBUTE, REREAD_TOKENS, Decisions
 from vllm_npu_spec.devices.interface import Device, ModelShape
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.shapes import shape_of
@@ -35,12 +35,15 @@ def decide(config: VllmConfig, device: Device) -> None:
         scheduler.async_scheduling = False
         logger.info("Async scheduling is off, as %s. A step is still one replay.", reason)
     sizes = captured_batch_sizes(config)
+    most_slots = max([scheduler.max_num_seqs, *sizes])
+    reread = min(REREAD_TOKENS, max(sizes, default=0) * config.model_config.max_model_len)
     decisions = Decisions(
         draft_counts=_draft_counts(config, settings),
         adaptive=settings.adaptive,
         slack=_slack(config),
         graph_sizes=tuple(sizes),
-        most_slots=max([scheduler.max_num_seqs, *sizes]),
+        most_slots=most_slots,
+        spare_blocks=device.spare_blocks(most_slots, reread // config.cache_config.block_size),
         eager_drafter=bool(spec and spec.enforce_eager),
         lockstep=lockstep,
         fused=settings.fused,

@@ -3,15 +3,11 @@
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.config.utils import is_runtime_default
 
-from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
 
 DEFAULT_BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 ARRIVAL_TOKENS, ARRIVALS = 64, 4  # A full batch leaves room in its graphs for so many new prompts.
-# Each slot of a riding prompt reads the keys before it. Past so many extra reads, an eager step,
-# which reads them once, is the faster.
-REREAD_TOKENS = 1 << 17
 
 
 def configure_graphs(config: VllmConfig, device: Device) -> None:
@@ -72,10 +68,3 @@ def captured_batch_sizes(config: VllmConfig) -> list[int]:
     sizes = compilation.decode_cudagraph_capture_request_sizes
     slots = compilation.max_decode_cudagraph_capture_tokens // (config.num_speculative_tokens + 1)
     return sorted({*sizes, *(n for n in (*DEFAULT_BATCH_SIZES, slots) if sizes[-1] < n <= slots)})
-
-
-def spare_blocks(config: VllmConfig, device: Device) -> int:
-    decisions = Decisions.of(config)
-    riding = max(decisions.graph_sizes, default=0) * config.model_config.max_model_len
-    reread = min(REREAD_TOKENS, riding) // config.cache_config.block_size
-    return device.spare_blocks(decisions.most_slots, reread)

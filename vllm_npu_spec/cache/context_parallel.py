@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from vllm.distributed import get_dcp_group
 
-from vllm_npu_spec.ops.kernels import PagedAttention
+from vllm_npu_spec.ops.paged import PagedAttention
 from vllm_npu_spec.ops.span import KVCache, Span
 
 

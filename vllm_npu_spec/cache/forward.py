@@ -10,8 +10,8 @@ from vllm.forward_context import create_forward_context, override_forward_contex
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.cache.model_state import ModelState
-from vllm_npu_spec.devices.graph import Role
 from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops.graph_params import Role
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 

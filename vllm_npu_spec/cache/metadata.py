@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vllm_npu_spec.cache.context_parallel import Shard
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.devices.graph import GraphParams
-from vllm_npu_spec.ops.kernels import PagedAttention
+from vllm_npu_spec.ops.graph_params import GraphParams
+from vllm_npu_spec.ops.paged import PagedAttention
 from vllm_npu_spec.ops.span import Bounds, Layout, Span
 from vllm_npu_spec.state.batch import Batch
 

@@ -10,7 +10,7 @@ from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.context_parallel import Shard
 from vllm_npu_spec.cache.declarations import stateful_layers
 from vllm_npu_spec.cache.metadata import Metadata, Paging
-from vllm_npu_spec.devices.graph import Role, RoleParams
+from vllm_npu_spec.ops.graph_params import Role, RoleParams
 from vllm_npu_spec.ops.span import Bounds, Layout
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices.graph import Graph, RoleParams
+from vllm_npu_spec.devices.graph import Graph
+from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.kernels import Kernels
 
 

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.layers.attention.mla import LatentAttention
-from vllm_npu_spec.layers.elementwise import DeviceRope
+from vllm_npu_spec.layers.rope import DeviceRope
 from vllm_npu_spec.ops.kernels import Kernels, Linear
 
 

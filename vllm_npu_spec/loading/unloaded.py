@@ -21,15 +21,13 @@ from vllm.model_executor.model_loader import (
     register_model_loader,
 )
 
+from vllm_npu_spec.models.family import MissingWeights
+
 CHECKED_FORMAT = "checked"
 # In every byte, this is over 60,000 as a float or an int32. As an int8 it is 123, which a weight
 # may be, so a row of a matrix counts as unloaded only if all of its first columns have the marker.
 MARKER_BYTE, COLUMNS = 0x7B, 64
 MOST_NAMES = 8  # in an error
-
-
-class MissingWeights(ValueError):
-    """Its text is the names of the parameters."""
 
 
 def check_loaded(model: nn.Module) -> None:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from vllm.config import ModelConfig, VllmConfig
 
-from vllm_npu_spec.adapter.refusals.media import turn_media_off
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.registry import TARGETS
 from vllm_npu_spec.models.shapes import is_latent, shape_of
+from vllm_npu_spec.models.text_only import turn_media_off
 
 
 def check_target(config: VllmConfig, device: Device) -> None:

@@ -10,6 +10,10 @@ from vllm_npu_spec.devices.interface import ModelShape
 Classes = Mapping[str, type]  # by architecture
 
 
+class MissingWeights(ValueError):
+    """Its text is the names of the parameters."""
+
+
 @dataclass(frozen=True)
 class Family:
     targets: Classes = field(default_factory=dict)
@@ -19,3 +23,5 @@ class Family:
     configure: Callable[[VllmConfig], None] = lambda config: None
     # Correct or extend what the usual config keys say of a target or a head.
     shape: Callable[[ModelConfig, VllmConfig, ModelShape], ModelShape] = lambda _, __, usual: usual
+    # The recurrent state of one request on one rank.
+    state_bytes: Callable[[VllmConfig], int] = lambda config: 0

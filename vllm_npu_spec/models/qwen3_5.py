@@ -8,11 +8,10 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models import qwen3_5, qwen3_5_mtp, qwen3_next, qwen3_next_mtp
 from vllm.model_executor.models.utils import WeightsMapper
 
-from vllm_npu_spec.adapter.recurrent import configure_recurrent
-from vllm_npu_spec.adapter.refusals.media import log_text_only
 from vllm_npu_spec.cache.recurrent import DeltaState, bytes_per_row, kept_per_row
 from vllm_npu_spec.layers.delta import GatedDeltaNet
 from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.text_only import log_text_only
 
 TEXT_ONLY = qwen3_5.Qwen3_5ForCausalLM.hf_to_vllm_mapper | WeightsMapper(
     orig_to_new_prefix={"model.visual.": None, "visual.": None}
@@ -97,7 +96,6 @@ def configure(config: VllmConfig) -> None:
         text.rope_parameters.pop(key, None)
     # transformers reads this from the outer config, and vLLM's text model from the inner one.
     text.tie_word_embeddings |= model.hf_config.tie_word_embeddings
-    configure_recurrent(config, bytes_per_row(kept_per_row(config)))
 
 
 FAMILY = Family(
@@ -116,4 +114,5 @@ FAMILY = Family(
         }
     },
     configure=configure,
+    state_bytes=lambda config: bytes_per_row(kept_per_row(config)),
 )

@@ -5,27 +5,32 @@ kernels. Registering classes, not names, also spares each start a subprocess tha
 """
 
 from collections import defaultdict
+from importlib import import_module
 
 from vllm import ModelRegistry
 from vllm.config import ModelConfig
 
-from vllm_npu_spec.models import deepseek, dense, kimi, minimax
-from vllm_npu_spec.models import deepseek_v32 as sparse
-from vllm_npu_spec.models import qwen3_5 as qwen_hybrid
 from vllm_npu_spec.models.family import Family
-from vllm_npu_spec.models.heads import block as block_heads
-from vllm_npu_spec.models.heads import eagle as eagle_heads
 
-FAMILIES = (
-    dense.FAMILY,
-    deepseek.FAMILY,
-    sparse.FAMILY,
-    qwen_hybrid.FAMILY,
-    kimi.FAMILY,
-    minimax.FAMILY,
-    eagle_heads.FAMILY,
-    block_heads.FAMILY,
+# Each is a module of this package, with a `FAMILY`.
+MODULES = (
+    "deepseek",
+    "deepseek_v32",
+    "gemma3",
+    "glm4",
+    "granite",
+    "kimi",
+    "llama",
+    "minimax",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_5",
+    "heads.block",
+    "heads.eagle",
 )
+FAMILIES: list[Family] = [import_module(f"{__package__}.{name}").FAMILY for name in MODULES]
 
 TARGETS = [architecture for family in FAMILIES for architecture in family.targets]
 HEADS: dict[str, list[str]] = defaultdict(list)  # architectures, by speculative method

@@ -8,13 +8,31 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.utils import WeightsMapper, maybe_prefix
 
-from vllm_npu_spec.adapter.refusals.media import log_text_only
 from vllm_npu_spec.aliases import VllmModule
+from vllm_npu_spec.log import logger
 
 PREFIX = "language_model."
+
+
+def turn_media_off(model: ModelConfig) -> None:
+    """As --language-model-only does: vLLM then gives the towers no weights and takes no media."""
+    media = model.multimodal_config
+    if media is None:
+        return
+    if media.enable_mm_embeds or media.mm_encoder_only:
+        flag = "--enable-mm-embeds" if media.enable_mm_embeds else "--mm-encoder-only"
+        raise ValueError(f"vllm-npu-spec serves only text. Start without {flag}.")
+    if not media.language_model_only:
+        media.language_model_only = True
+        model.model_arch_config = model.get_model_arch_config()
+        log_text_only(model)
+
+
+def log_text_only(model: ModelConfig) -> None:
+    logger.info("Only the text model of %s is loaded. Requests with media get a 400.", model.model)
 
 
 class TextOnly(nn.Module):

@@ -7,15 +7,25 @@ T counts tokens and H heads.
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.ops.span import KVCache, Span
+from vllm_npu_spec.ops.paged import Attended, PagedAttention
+from vllm_npu_spec.ops.span import KVCache, Layout, Span
 
-if TYPE_CHECKING:
-    from vllm_npu_spec.ops.kernels import Kernels
+
+class BlockKernels(Protocol):
+    """The kernels that a block's attention is made of; `Kernels` has their contracts."""
+
+    def plan_attention(self, span: Span) -> PagedAttention: ...
+
+    def causal_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float
+    ) -> Attended: ...
+
+    def merge_attention(self, a: Attended, b: Attended) -> Attended: ...
 
 
 class BlockAttention(ABC):
@@ -31,7 +41,7 @@ class BlockAttention(ABC):
 class UnmaskedBlock(BlockAttention):
     """One call without a mask, for a kernel that reads exact lengths on the device."""
 
-    def __init__(self, kernels: "Kernels", span: Span) -> None:
+    def __init__(self, kernels: BlockKernels, span: Span) -> None:
         self._paged = kernels.plan_attention(replace(span, causal=False))
 
     def __call__(
@@ -47,7 +57,7 @@ class SplitBlock(BlockAttention):
     and those after it are all in the block, whose length is fixed: reversed, they are causal too.
     """
 
-    def __init__(self, kernels: "Kernels", span: Span, window: int | None) -> None:
+    def __init__(self, kernels: BlockKernels, span: Span, window: int | None) -> None:
         before = replace(span, kv_lens=span.kv_lens - 1, kv_bounds=span.kv_bounds.plus(-1))
         self._kernels, self._layout = kernels, span.layout
         self._paged = kernels.plan_attention(before)
@@ -66,6 +76,5 @@ class SplitBlock(BlockAttention):
         after, after_lse = self._kernels.causal_attention(
             flip(query), flip(key), flip(value), self._layout, scale
         )
-        return self._kernels.merge_attention((before, before_lse), (flip(after), flip(after_lse)))[
-            0
-        ]
+        after, after_lse = flip(after), flip(after_lse)
+        return self._kernels.merge_attention((before, before_lse), (after, after_lse))[0]

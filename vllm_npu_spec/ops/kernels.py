@@ -17,6 +17,7 @@ from vllm_npu_spec.ops import int8, lookup, reference, sampling
 from vllm_npu_spec.ops.block import BlockAttention, SplitBlock, UnmaskedBlock
 from vllm_npu_spec.ops.delta import DeltaRule
 from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput
+from vllm_npu_spec.ops.paged import Attended, PagedAttention
 from vllm_npu_spec.ops.sampling import Settings
 from vllm_npu_spec.ops.span import KVCache, Layout, Span
 from vllm_npu_spec.ops.sparse import SparseAttention
@@ -24,7 +25,6 @@ from vllm_npu_spec.ops.sparse import SparseAttention
 Linear = Callable[[Tensor, Tensor | None], Tensor]  # (input [T, in], bias) -> [T, out]
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # (input [T, hidden], weights, ids) -> same
 Int8Norm = Callable[[Tensor, Tensor], tuple[Quantized, Tensor]]  # as `add_rms_norm`
-Attended = tuple[Tensor, Tensor]  # output [T, H, width], log-sum-exp [T, H] float32
 
 
 @dataclass(frozen=True)
@@ -38,56 +38,6 @@ class Routing:
     top_groups: int = 1
     scale: float = 1.0
     bias: Tensor | None = None  # [experts]: shifts the choice but not the weights
-
-
-class PagedAttention:
-    """Attention over one span. Made once for a pass, and called by each layer."""
-
-    def __init__(self, span: Span) -> None:
-        self.span = span
-
-    def __call__(
-        self,
-        query: Tensor,
-        cache: KVCache,
-        scale: float,
-        *,
-        query_rope: Tensor | None = None,
-        window: int | None = None,
-        with_lse: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Reads. Return the output [T, H, width] and, if asked, the log-sum-exp [T, H] float32.
-
-        `query_rope` selects MLA: it meets `cache.value`, and the latents serve as values too.
-        A query that sees no key gets zeros and a log-sum-exp that is not finite.
-        """
-        span = self.span
-        pages = *cache, span.block_table, span.layout.starts, span.kv_lens
-        return reference.paged_attention(query, query_rope, *pages, scale, span.causal, window)
-
-    def into(
-        self, output: Tensor, query: Tensor, cache: KVCache, scale: float, window: int | None
-    ) -> Tensor:
-        """GQA, with the result in the contiguous `output`."""
-        return output.copy_(self(query, cache, scale, window=window)[0])
-
-    def absorbed(
-        self,
-        query: Tensor,
-        query_rope: Tensor,
-        cache: KVCache,
-        scale: float,
-        key_up: Tensor,
-        value_up: Tensor,
-    ) -> Tensor:
-        """MLA between its up-projections, [H, width, latent] and [H, latent, width]."""
-        out, _ = self(by_head(query, key_up), cache, scale, query_rope=query_rope)
-        return by_head(out, value_up)
-
-
-def by_head(x: Tensor, weight: Tensor) -> Tensor:
-    """[T, H, in] times [H, in, out]."""
-    return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1)
 
 
 class Latents:

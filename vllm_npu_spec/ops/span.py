@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from vllm_npu_spec.devices.graph import GraphParams
+from vllm_npu_spec.ops.graph_params import GraphParams
 
 
 class KVCache(NamedTuple):

@@ -16,8 +16,9 @@ from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.loading.packing import fuse_norms, pack_weights
 from vllm_npu_spec.loading.rotation import fold_rotation
-from vllm_npu_spec.loading.unloaded import MissingWeights, check_loaded, checked_loading
+from vllm_npu_spec.loading.unloaded import check_loaded, checked_loading
 from vllm_npu_spec.models.checks import is_listed
+from vllm_npu_spec.models.family import MissingWeights
 from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.models.standard import check_layers
 from vllm_npu_spec.runner.step import Step

@@ -4,8 +4,9 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
-from vllm_npu_spec.devices.graph import ROLES, Graph, GraphParams, Result, RoleParams, Workspace
+from vllm_npu_spec.devices.graph import Graph, Result
 from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.ops.graph_params import ROLES, GraphParams, RoleParams, Workspace
 from vllm_npu_spec.sampling.variant import Variant
 
 

@@ -1,6 +1,5 @@
 """How much memory is left for the KV cache, once the largest step and the graphs have theirs."""
 
-from vllm_npu_spec.adapter.graph_sizes import spare_blocks
 from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.runner.graphs import CapturedGraphs
 from vllm_npu_spec.runner.launcher import Launcher
@@ -21,7 +20,7 @@ def kv_cache_bytes(launcher: Launcher, cache: Cache) -> int:
     need = range(cache.nbytes(blocks + 1), cache.nbytes(blocks * max_requests + 1))
     share = config.cache_config.resolved_gpu_memory_utilization
     free = device.kv_cache_bytes(lambda: _profile_run(launcher, cache), share, need)
-    free -= cache.nbytes(0, spare_blocks(config, device))
+    free -= cache.nbytes(0, launcher.decisions.spare_blocks)
     if free < cache.nbytes(2) and config.cache_config.num_gpu_blocks_override is None:
         raise ValueError(
             f"No memory is left for the KV cache: the engine is {(need.start - free) // MIB} MiB "
@@ -50,7 +49,7 @@ def _prefill(launcher: Launcher, chunks: list[int]) -> None:
 
 def _profile_run(launcher: Launcher, cache: Cache) -> CapturedGraphs:
     """Run the largest prefill and the largest decode, then capture every graph on trial."""
-    config, device = launcher.config, launcher.device
+    config = launcher.config
     k, limits = config.num_speculative_tokens, config.scheduler_config
     tokens, longest = limits.max_num_batched_tokens, config.model_config.max_model_len - 1
     chunks = [min(longest, tokens - first) for first in range(0, tokens, longest)]
@@ -58,7 +57,7 @@ def _profile_run(launcher: Launcher, cache: Cache) -> CapturedGraphs:
     chunks = sorted(chunks[:requests])
     # Padding reads only block 0, but Ascend counts blocks against the lengths.
     history = min(launcher.step.target.state.costliest_history, longest)
-    cache.allocate(1, (tokens + history) // cache.block_size + 1 + spare_blocks(config, device))
+    cache.allocate(1, (tokens + history) // cache.block_size + 1 + launcher.decisions.spare_blocks)
 
     _prefill(launcher, chunks)
     if history and chunks[-1] + history > longest:  # So long a chunk leaves no room for a history.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from vllm_npu_spec.adapter.graph_sizes import REREAD_TOKENS
+from vllm_npu_spec.decisions import REREAD_TOKENS
 from vllm_npu_spec.runner.launcher import Launch, Launcher
 from vllm_npu_spec.runner.requests import Requests
 from vllm_npu_spec.runner.sync import NO_GRAPH, Demand, from_first_rank, gather_demands

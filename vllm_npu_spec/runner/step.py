@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_npu_spec.cache.forward import Forward
-from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.sampling.logprobs import Scores
 from vllm_npu_spec.sampling.sampler import Sampler

@@ -21,6 +21,17 @@ class Markers:
     turn_ends: list[Marker] = field(default_factory=list)  # They end a thought only in a prompt.
 
 
+def can_end_thinking(config: VllmConfig) -> bool:
+    """Without reasoning markers, vLLM itself refuses a thinking budget."""
+    reasoning = config.reasoning_config
+    return bool(reasoning and reasoning.enabled) and not ending_is_foreign(config)
+
+
+def ending_is_foreign(config: VllmConfig) -> bool:
+    ending = config.reasoning_config and config.reasoning_config.reasoning_end_token_ids
+    return max(ending or [0]) >= config.model_config.get_vocab_size()
+
+
 def read_markers(config: VllmConfig) -> Markers:
     reasoning = config.reasoning_config
     start, end = reasoning.reasoning_start_token_ids, reasoning.natural_reasoning_end_token_ids

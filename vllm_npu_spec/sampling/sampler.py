@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 
-from vllm_npu_spec.adapter.refusals.requests import can_end_thinking
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.ops.sampling import scale_and_cut
@@ -14,6 +13,7 @@ from vllm_npu_spec.sampling.choice import Choice
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.sampling.grammar import Grammar
 from vllm_npu_spec.sampling.logprobs import Logprobs, Scores
+from vllm_npu_spec.sampling.markers import can_end_thinking
 from vllm_npu_spec.sampling.min_tokens import MinTokens
 from vllm_npu_spec.sampling.penalties import Penalties
 from vllm_npu_spec.sampling.thinking import ThinkingBudget

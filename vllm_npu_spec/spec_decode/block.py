@@ -8,13 +8,13 @@ from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.forward import Forward
 from vllm_npu_spec.decisions import Decisions
-from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.models.heads.configs import (
     merge_block_keys,
     restore_architecture,
     use_trained_rope,
 )
 from vllm_npu_spec.models.heads.eagle import aux_layers
+from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.span import Layout
 from vllm_npu_spec.spec_decode.heads import HEAD_LACKS_WEIGHTS, check_head
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified

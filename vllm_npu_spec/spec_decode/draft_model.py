@@ -9,10 +9,10 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.forward import Forward
-from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.models.checks import check_architecture, is_listed
 from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.models.standard import check_layers
+from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
 from vllm_npu_spec.spec_decode.proposer import CANDIDATES, Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch

@@ -4,8 +4,8 @@ import torch
 from vllm.config import VllmConfig
 
 from vllm_npu_spec.aliases import VllmModule
-from vllm_npu_spec.devices.graph import RoleParams
 from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows

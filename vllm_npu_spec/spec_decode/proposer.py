@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_gather as all_gather
 
 from vllm_npu_spec.aliases import VllmModule
-from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 

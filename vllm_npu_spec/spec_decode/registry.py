@@ -1,19 +1,19 @@
 """The proposer for each of vLLM's speculative methods."""
 
-from vllm_npu_spec.spec_decode.block import BlockProposer
-from vllm_npu_spec.spec_decode.draft_model import DraftModelProposer
-from vllm_npu_spec.spec_decode.eagle import EagleProposer
-from vllm_npu_spec.spec_decode.mtp import MtpProposer
-from vllm_npu_spec.spec_decode.ngram import NgramProposer
+from pkgutil import resolve_name
+
 from vllm_npu_spec.spec_decode.proposer import Proposer
 
+_CLASSES = {
+    "eagle": "eagle:EagleProposer",
+    "eagle3": "eagle:EagleProposer",
+    "mtp": "mtp:MtpProposer",
+    "dflash": "block:BlockProposer",
+    "dspark": "block:BlockProposer",
+    "draft_model": "draft_model:DraftModelProposer",
+    "ngram": "ngram:NgramProposer",
+    "ngram_gpu": "ngram:NgramProposer",
+}
 PROPOSERS: dict[str, type[Proposer]] = {
-    "eagle": EagleProposer,
-    "eagle3": EagleProposer,
-    "mtp": MtpProposer,
-    "dflash": BlockProposer,
-    "dspark": BlockProposer,
-    "draft_model": DraftModelProposer,
-    "ngram": NgramProposer,
-    "ngram_gpu": NgramProposer,
+    method: resolve_name(f"{__package__}.{name}") for method, name in _CLASSES.items()
 }

@@ -1,4 +1,4 @@
-"""Checkpoints and heads load as their real tools wrote them. See tests/helpers/real_files/make.sh."""
+"""Checkpoints and heads load as their real tools wrote them, by `helpers/real_files/make.sh`."""
 
 import shutil
 from functools import partial

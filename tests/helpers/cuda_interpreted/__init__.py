@@ -1,1 +1,1 @@
-"""Checks of the CUDA kernels. `tests/ut/devices/test_cuda_kernels.py` runs each in its own process."""
+"""The CUDA kernels without a GPU. `test_cuda_kernels.py` runs each file in a process."""

@@ -9,7 +9,7 @@ import torch
 from tests.helpers.cuda_interpreted.inputs import layout_of, paged
 from tests.helpers.sampling import assert_samples_as_the_reference
 from vllm_npu_spec.devices.cuda.kernels import CudaKernels
-from vllm_npu_spec.devices.graph import GraphParams, Workspace
+from vllm_npu_spec.ops.graph_params import GraphParams, Workspace
 from vllm_npu_spec.ops.kernels import Kernels
 from vllm_npu_spec.ops.span import KVCache
 

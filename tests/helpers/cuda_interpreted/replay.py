@@ -7,7 +7,7 @@ import torch
 
 from tests.helpers.cuda_interpreted.compare import REFERENCE, assert_close, paged_call, randn
 from vllm_npu_spec.devices.cuda.device import CudaDevice
-from vllm_npu_spec.devices.graph import ROLES, GraphParams, Workspace
+from vllm_npu_spec.ops.graph_params import ROLES, GraphParams, Workspace
 from vllm_npu_spec.ops.sampling import Settings
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from vllm_npu_spec.devices.cuda.device import CudaDevice
-from vllm_npu_spec.devices.graph import GraphParams, Workspace
+from vllm_npu_spec.ops.graph_params import GraphParams, Workspace
 
 LOAD = """
 import sys, torch

@@ -5,32 +5,12 @@ from typing import Any
 from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 
-from vllm_npu_spec.log import logger
-
 # The types of a message's parts, in the chat, responses and messages APIs.
 MEDIA_PARTS = (
     *("image", "image_url", "input_image", "image_embeds"),
     *("audio_url", "input_audio", "audio_embeds"),
     *("video_url", "video_embeds"),
 )
-
-
-def turn_media_off(model: ModelConfig) -> None:
-    """As --language-model-only does: vLLM then gives the towers no weights and takes no media."""
-    media = model.multimodal_config
-    if media is None:
-        return
-    if media.enable_mm_embeds or media.mm_encoder_only:
-        flag = "--enable-mm-embeds" if media.enable_mm_embeds else "--mm-encoder-only"
-        raise ValueError(f"vllm-npu-spec serves only text. Start without {flag}.")
-    if not media.language_model_only:
-        media.language_model_only = True
-        model.model_arch_config = model.get_model_arch_config()
-        log_text_only(model)
-
-
-def log_text_only(model: ModelConfig) -> None:
-    logger.info("Only the text model of %s is loaded. Requests with media get a 400.", model.model)
 
 
 def check_prompt(prompt: Any, model: ModelConfig) -> None:

@@ -9,6 +9,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from vllm_npu_spec.sampling.markers import ending_is_foreign
+
 # Applied by the sampler, at every position of a step.
 SAMPLER_FIELDS = {
     "temperature",
@@ -90,23 +92,12 @@ def check_request(params: SamplingParams, config: VllmConfig | None = None) -> N
         return
     if params.allowed_token_ids and params.bad_words:
         _check_a_token_remains(params, config.model_config)
-    if params.thinking_token_budget is not None and _ending_is_foreign(config):
+    if params.thinking_token_budget is not None and ending_is_foreign(config):
         raise VLLMValidationError(
             "thinking_token_budget cannot be kept: the text that ends reasoning has a token "
             "outside the model's vocabulary. Start with another --reasoning-config.",
             parameter="thinking_token_budget",
         )
-
-
-def can_end_thinking(config: VllmConfig) -> bool:
-    """Without reasoning markers, vLLM itself refuses a thinking budget."""
-    reasoning = config.reasoning_config
-    return bool(reasoning and reasoning.enabled) and not _ending_is_foreign(config)
-
-
-def _ending_is_foreign(config: VllmConfig) -> bool:
-    ending = config.reasoning_config and config.reasoning_config.reasoning_end_token_ids
-    return max(ending or [0]) >= config.model_config.get_vocab_size()
 
 
 def _check_extra_args(extra: dict[str, object]) -> None:

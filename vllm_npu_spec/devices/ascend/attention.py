@@ -18,7 +18,7 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.ascend.graph import Task
 from vllm_npu_spec.devices.ascend.limits import latent_heads
-from vllm_npu_spec.ops.kernels import Attended, PagedAttention
+from vllm_npu_spec.ops.paged import Attended, PagedAttention
 from vllm_npu_spec.ops.span import KVCache, Span
 
 UNMASKED, CAUSAL, BAND = 0, 3, 4  # the operator's `sparse_mode`

@@ -8,8 +8,9 @@ import torch
 
 from vllm_npu_spec.devices.accelerator import Accelerator
 from vllm_npu_spec.devices.ascend import binding, limits, stack, versions
-from vllm_npu_spec.devices.graph import Graph, RoleParams
+from vllm_npu_spec.devices.graph import Graph
 from vllm_npu_spec.devices.interface import ModelShape
+from vllm_npu_spec.ops.graph_params import RoleParams
 
 
 def _card_memory() -> int:

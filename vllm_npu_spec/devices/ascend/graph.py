@@ -7,7 +7,8 @@ from typing import Any
 
 from torch_npu import npu
 
-from vllm_npu_spec.devices.graph import ROLES, Graph, Result, RoleParams
+from vllm_npu_spec.devices.graph import Graph, Result
+from vllm_npu_spec.ops.graph_params import ROLES, RoleParams
 
 
 class Task:

@@ -20,15 +20,8 @@ from vllm_npu_spec.ops.block import BlockAttention, SplitBlock
 from vllm_npu_spec.ops.delta import DeltaRule
 from vllm_npu_spec.ops.finite import finite
 from vllm_npu_spec.ops.int8 import Int8Weight, StaticInput
-from vllm_npu_spec.ops.kernels import (
-    Attended,
-    Experts,
-    Int8Norm,
-    Kernels,
-    Latents,
-    PagedAttention,
-    Routing,
-)
+from vllm_npu_spec.ops.kernels import Experts, Int8Norm, Kernels, Latents, Routing
+from vllm_npu_spec.ops.paged import Attended, PagedAttention
 from vllm_npu_spec.ops.span import KVCache, Layout, Span
 from vllm_npu_spec.ops.sparse import SparseAttention
 

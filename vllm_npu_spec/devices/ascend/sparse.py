@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.ascend.attention import CAUSAL
 from vllm_npu_spec.devices.ascend.limits import latent_heads
-from vllm_npu_spec.ops.kernels import by_head
+from vllm_npu_spec.ops.paged import by_head
 from vllm_npu_spec.ops.span import KVCache
 from vllm_npu_spec.ops.sparse import SparseAttention
 

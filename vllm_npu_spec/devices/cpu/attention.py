@@ -12,7 +12,7 @@ from vllm_npu_spec.devices.cpu.ops import as_op, compiled_op
 from vllm_npu_spec.devices.cpu.rowwise import PAGES, exp
 from vllm_npu_spec.devices.cpu.tile import LANES, multiply
 from vllm_npu_spec.ops import reference
-from vllm_npu_spec.ops.kernels import PagedAttention
+from vllm_npu_spec.ops.paged import PagedAttention
 from vllm_npu_spec.ops.span import KVCache
 
 LOWEST = np.float32(-3e38)  # stands for -inf where two of them are subtracted

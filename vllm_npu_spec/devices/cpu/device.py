@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from vllm_npu_spec.devices.ascend.limits import MAX_DECODE_ROWS
-from vllm_npu_spec.devices.graph import Graph, RoleParams
+from vllm_npu_spec.devices.graph import Graph
 from vllm_npu_spec.devices.interface import Binding, Device
 from vllm_npu_spec.log import logger
+from vllm_npu_spec.ops.graph_params import RoleParams
 
 DEFAULT_CACHE_BYTES = 2 << 30
 

@@ -18,7 +18,8 @@ from torch.utils._pytree import tree_leaves
 from vllm_npu_spec.devices.cpu.ops import COMPILED, as_arrays, match_torch_threads
 from vllm_npu_spec.devices.cpu.shortcuts import shortcut
 from vllm_npu_spec.devices.cpu.strict import NoHostMethods, check_op
-from vllm_npu_spec.devices.graph import Graph, Result, RoleParams
+from vllm_npu_spec.devices.graph import Graph, Result
+from vllm_npu_spec.ops.graph_params import RoleParams
 
 aten = torch.ops.aten
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}

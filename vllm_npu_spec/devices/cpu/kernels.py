@@ -9,7 +9,8 @@ from vllm_npu_spec.devices.cpu.matmul import PackedLinear, WeightMemory
 from vllm_npu_spec.devices.cpu.ops import as_op
 from vllm_npu_spec.devices.cpu.sparse import CpuSparse
 from vllm_npu_spec.ops import reference
-from vllm_npu_spec.ops.kernels import Experts, Kernels, Linear, PagedAttention
+from vllm_npu_spec.ops.kernels import Experts, Kernels, Linear
+from vllm_npu_spec.ops.paged import PagedAttention
 from vllm_npu_spec.ops.sampling import Settings
 from vllm_npu_spec.ops.span import KVCache, Span
 from vllm_npu_spec.ops.sparse import SparseAttention

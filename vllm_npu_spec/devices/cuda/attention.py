@@ -11,7 +11,7 @@ from vllm.v1.attention.ops.triton_unified_attention import MAX_3D_QUERY_LEN, uni
 
 from vllm_npu_spec.devices.cuda import flash
 from vllm_npu_spec.devices.cuda.tiles import MIN_DOT, dense_last
-from vllm_npu_spec.ops.kernels import PagedAttention
+from vllm_npu_spec.ops.paged import PagedAttention
 from vllm_npu_spec.ops.span import KVCache, Span
 
 VLLM_SPLITS = 16  # each count is one more kernel to compile, so there is one

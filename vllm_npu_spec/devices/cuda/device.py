@@ -8,8 +8,9 @@ import torch
 from vllm_npu_spec.devices.accelerator import Accelerator
 from vllm_npu_spec.devices.ascend.limits import MAX_DECODE_ROWS
 from vllm_npu_spec.devices.cuda.graph import CudaGraph
-from vllm_npu_spec.devices.graph import Graph, RoleParams
+from vllm_npu_spec.devices.graph import Graph
 from vllm_npu_spec.devices.interface import Binding
+from vllm_npu_spec.ops.graph_params import RoleParams
 
 WAY_OUT = "or set VLLM_NPU_SPEC_DEVICE=cpu."
 OLDEST_CAPABILITY = (8, 0)  # Ampere: the first with bfloat16, and the oldest that Triton supports

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from vllm_npu_spec.devices.graph import Graph, Result, RoleParams
+from vllm_npu_spec.devices.graph import Graph, Result
+from vllm_npu_spec.ops.graph_params import RoleParams
 
 
 class CudaGraph(Graph):

@@ -8,7 +8,8 @@ from torch import Tensor
 from vllm_npu_spec.devices.cuda import experts, flash, int8, rowwise, sampling
 from vllm_npu_spec.devices.cuda.attention import CudaAttention
 from vllm_npu_spec.ops.finite import finite
-from vllm_npu_spec.ops.kernels import Kernels, PagedAttention
+from vllm_npu_spec.ops.kernels import Kernels
+from vllm_npu_spec.ops.paged import PagedAttention
 from vllm_npu_spec.ops.span import Layout, Span
 
 

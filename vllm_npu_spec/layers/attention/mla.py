@@ -12,7 +12,8 @@ from vllm_npu_spec.cache.declarations import Pages, Stateful
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.layers.attention.prefills import Prefills
-from vllm_npu_spec.ops.kernels import Attended, Latents, by_head
+from vllm_npu_spec.ops.kernels import Latents
+from vllm_npu_spec.ops.paged import Attended, by_head
 from vllm_npu_spec.ops.span import KVCache, Layout
 
 HISTORY_CHUNK = 4096  # cached tokens that the prefills expand at a time

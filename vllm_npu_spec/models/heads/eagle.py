@@ -9,8 +9,7 @@ from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.model_executor.models import llama_eagle, llama_eagle3, qwen3_eagle3
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
-from vllm_npu_spec.loading.unloaded import MissingWeights
-from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.family import Family, MissingWeights
 
 
 def aux_layers(spec: SpeculativeConfig) -> tuple[int, ...]:

@@ -84,7 +84,7 @@ def test_a_grouped_matmul_reads_the_experts_that_tokens_are_expected_to_choose(d
 
 def test_a_replay_counts_and_checks_the_lengths_of_its_update(device):
     from vllm_npu_spec.devices.ascend.graph import AclGraph, Task
-    from vllm_npu_spec.devices.graph import ROLES, GraphParams, Workspace
+    from vllm_npu_spec.ops.graph_params import ROLES, GraphParams, Workspace
 
     tensors = empty(1, 4, 128), empty(50, 128, 256), empty(50, 128, 256)
     options = dict(

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.span import Layout
 from vllm_npu_spec.tools.check.probes.compare import (
     DEVICE,

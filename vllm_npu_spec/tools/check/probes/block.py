@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.reference import read_pages
 from vllm_npu_spec.tools.check.probes.attention import DECODES
 from vllm_npu_spec.tools.check.probes.compare import DEVICE, compare, on_device, remark

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.devices.graph import ROLES, Graph, GraphParams, RoleParams, Workspace
+from vllm_npu_spec.devices.graph import Graph
+from vllm_npu_spec.ops.graph_params import ROLES, GraphParams, RoleParams, Workspace
 from vllm_npu_spec.ops.kernels import Kernels
 from vllm_npu_spec.tools.check.catalogue import NotApplicable
 from vllm_npu_spec.tools.check.probes.circular import with_functions_run

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.int8 import Int8Weight, StaticInput
-from vllm_npu_spec.ops.kernels import Kernels, PagedAttention
+from vllm_npu_spec.ops.kernels import Kernels
+from vllm_npu_spec.ops.paged import PagedAttention
 from vllm_npu_spec.ops.span import KVCache
 from vllm_npu_spec.tools.check.catalogue import NotApplicable
 from vllm_npu_spec.tools.check.probes import int8

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices.graph import GraphParams
-from vllm_npu_spec.ops.kernels import PagedAttention
+from vllm_npu_spec.ops.graph_params import GraphParams
+from vllm_npu_spec.ops.paged import PagedAttention
 from vllm_npu_spec.ops.span import Bounds, KVCache, Layout, Span
 from vllm_npu_spec.tools.check.probes.compare import (
     DEVICE,

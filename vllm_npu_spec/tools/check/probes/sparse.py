@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.devices.graph import RoleParams
+from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.kernels import Kernels
 from vllm_npu_spec.ops.span import KVCache, Span
 from vllm_npu_spec.ops.sparse import SparseAttention

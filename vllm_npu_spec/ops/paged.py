@@ -1,0 +1,59 @@
+"""Attention over the paged cache. T counts tokens and H query heads."""
+
+import torch
+from torch import Tensor
+
+from vllm_npu_spec.ops import reference
+from vllm_npu_spec.ops.span import KVCache, Span
+
+Attended = tuple[Tensor, Tensor]  # output [T, H, width], log-sum-exp [T, H] float32
+
+
+class PagedAttention:
+    """Attention over one span. Made once for a pass, and called by each layer."""
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
+
+    def __call__(
+        self,
+        query: Tensor,
+        cache: KVCache,
+        scale: float,
+        *,
+        query_rope: Tensor | None = None,
+        window: int | None = None,
+        with_lse: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Reads. Return the output [T, H, width] and, if asked, the log-sum-exp [T, H] float32.
+
+        `query_rope` selects MLA: it meets `cache.value`, and the latents serve as values too.
+        A query that sees no key gets zeros and a log-sum-exp that is not finite.
+        """
+        span = self.span
+        pages = *cache, span.block_table, span.layout.starts, span.kv_lens
+        return reference.paged_attention(query, query_rope, *pages, scale, span.causal, window)
+
+    def into(
+        self, output: Tensor, query: Tensor, cache: KVCache, scale: float, window: int | None
+    ) -> Tensor:
+        """GQA, with the result in the contiguous `output`."""
+        return output.copy_(self(query, cache, scale, window=window)[0])
+
+    def absorbed(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        cache: KVCache,
+        scale: float,
+        key_up: Tensor,
+        value_up: Tensor,
+    ) -> Tensor:
+        """MLA between its up-projections, [H, width, latent] and [H, latent, width]."""
+        out, _ = self(by_head(query, key_up), cache, scale, query_rope=query_rope)
+        return by_head(out, value_up)
+
+
+def by_head(x: Tensor, weight: Tensor) -> Tensor:
+    """[T, H, in] times [H, in, out]."""
+    return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1)
