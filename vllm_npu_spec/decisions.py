@@ -9,7 +9,7 @@ from typing import Any
 # The record travels on vLLM's scheduler config. Each engine has its own, and every copy of the
 # engine's config that vLLM makes for a drafter or a worker keeps it.
 ATTRIBUTE = "npu_spec_decisions"
-# Each slot of a riding prompt reads the keys before it. Past so many extra reads, an eager step,
+# Each segment of a riding prompt reads the keys before it. Past so many extra reads, an eager step,
 # which reads them once, is the faster.
 REREAD_TOKENS = 1 << 17
 
@@ -21,8 +21,8 @@ class Decisions:
     # How far the scheduler's lengths may be ahead of the device's, since it counts the drafts of
     # unread steps as accepted. 0 without async scheduling.
     slack: int
-    graph_sizes: tuple[int, ...]  # in slots, rising; empty without graphs
-    most_slots: int  # in any batch
+    graph_sizes: tuple[int, ...]  # in segments, rising; empty without graphs
+    most_segments: int  # in any batch
     spare_blocks: int  # that each cache tensor has beyond those that the scheduler hands out
     eager_drafter: bool  # Only the target is captured.
     lockstep: bool  # Data-parallel ranks share their experts, and so step together.

@@ -35,15 +35,15 @@ def decide(config: VllmConfig, device: Device) -> None:
         scheduler.async_scheduling = False
         logger.info("Async scheduling is off, as %s. A step is still one replay.", reason)
     sizes = captured_batch_sizes(config)
-    most_slots = max([scheduler.max_num_seqs, *sizes])
+    most_segments = max([scheduler.max_num_seqs, *sizes])
     reread = min(REREAD_TOKENS, max(sizes, default=0) * config.model_config.max_model_len)
     decisions = Decisions(
         draft_counts=_draft_counts(config, settings),
         adaptive=settings.adaptive,
         slack=_slack(config),
         graph_sizes=tuple(sizes),
-        most_slots=most_slots,
-        spare_blocks=device.spare_blocks(most_slots, reread // config.cache_config.block_size),
+        most_segments=most_segments,
+        spare_blocks=device.spare_blocks(most_segments, reread // config.cache_config.block_size),
         eager_drafter=bool(spec and spec.enforce_eager),
         lockstep=lockstep,
         fused=settings.fused,

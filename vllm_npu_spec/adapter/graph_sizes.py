@@ -29,19 +29,21 @@ def configure_graphs(config: VllmConfig, device: Device) -> None:
     most = max(1, min(limits.max_num_seqs, limits.max_num_batched_tokens // width))
     requested = _requested_batch_sizes(config, device, width)
     sizes = sorted({min(size, most) for size in requested})
-    slots = sizes[-1]
+    segments = sizes[-1]
     if compilation.decode_cudagraph_capture_request_sizes or compilation.cudagraph_capture_sizes:
-        slots = max(slots, (compilation.max_decode_cudagraph_capture_tokens or 0) // width)
+        segments = max(segments, (compilation.max_decode_cudagraph_capture_tokens or 0) // width)
     else:
         room = ARRIVAL_TOKENS * min(ARRIVALS, most - 1) // width
-        slots = max(slots, min(max(requested), most + room, limits.max_num_batched_tokens // width))
-    if config.model_config.is_hybrid:  # With recurrent state, a request takes one slot at most.
-        slots = sizes[-1]
+        segments = max(
+            segments, min(max(requested), most + room, limits.max_num_batched_tokens // width)
+        )
+    if config.model_config.is_hybrid:  # With recurrent state, a request takes one segment at most.
+        segments = sizes[-1]
     # vLLM has several ways to give sizes. Leave the one that counts requests; it derives the rest.
     compilation.cudagraph_capture_sizes = compilation.max_cudagraph_capture_size = None
     compilation.decode_cudagraph_capture_request_sizes = sizes
     compilation.max_decode_cudagraph_capture_requests = sizes[-1]
-    compilation.max_decode_cudagraph_capture_tokens = slots * width
+    compilation.max_decode_cudagraph_capture_tokens = segments * width
 
 
 def _requested_batch_sizes(config: VllmConfig, device: Device, width: int) -> list[int]:
@@ -61,10 +63,14 @@ def _requested_batch_sizes(config: VllmConfig, device: Device, width: int) -> li
 
 
 def captured_batch_sizes(config: VllmConfig) -> list[int]:
-    """In slots. vLLM's list ends at `max_num_seqs`; the larger ones have room for prompts."""
+    """In segments. vLLM's list ends at `max_num_seqs`; the larger ones have room for prompts."""
     compilation = config.compilation_config
     if compilation.cudagraph_mode is CUDAGraphMode.NONE:
         return []
     sizes = compilation.decode_cudagraph_capture_request_sizes
-    slots = compilation.max_decode_cudagraph_capture_tokens // (config.num_speculative_tokens + 1)
-    return sorted({*sizes, *(n for n in (*DEFAULT_BATCH_SIZES, slots) if sizes[-1] < n <= slots)})
+    segments = compilation.max_decode_cudagraph_capture_tokens // (
+        config.num_speculative_tokens + 1
+    )
+    return sorted(
+        {*sizes, *(n for n in (*DEFAULT_BATCH_SIZES, segments) if sizes[-1] < n <= segments)}
+    )

@@ -19,8 +19,8 @@ class StepOutput(AsyncModelRunnerOutput):
 
     batch: Batch
     request_ids: list[str]  # decodes, then prefills; the padding has none
-    places: list[int]  # the last slot of each
-    start_bounds: np.ndarray  # what the host took for the first position of each slot
+    places: list[int]  # the last segment of each
+    start_bounds: np.ndarray  # what the host took for the first position of each segment
     finishes_prompt: list[bool]  # for each prefill
     wait: Callable[[], list[np.ndarray]]  # for `Outcome.report`, and `Scores` if any were asked
     wait_for_nans: Callable[[], list[np.ndarray]] | None

@@ -32,19 +32,19 @@ class Shard:
         """
         layout = span.layout
         if max(layout.host_lens) == 1:
-            lens = self.local_len(span.kv_lens)
-            bounds = span.kv_bounds.map(lambda ends: self.local_len(ends).clip(min=1))
-            local = replace(span, kv_lens=lens.clamp(min=1), kv_bounds=bounds)
+            lens = self.local_len(span.seq_lens)
+            bounds = span.seq_len_bounds.map(lambda ends: self.local_len(ends).clip(min=1))
+            local = replace(span, seq_lens=lens.clamp(min=1), seq_len_bounds=bounds)
         else:
-            lens = self.local_len(span.kv_lens - layout.lens).int()
+            lens = self.local_len(span.seq_lens - layout.lens).int()
             queries = np.array(layout.host_lens)
-            bounds = span.kv_bounds.map(
+            bounds = span.seq_len_bounds.map(
                 lambda ends: self.local_len(
                     ends - (layout.lens if isinstance(ends, Tensor) else queries)
                 )
             )
-            local = replace(span, kv_lens=lens, kv_bounds=bounds, causal=False)
-        return local, (lens == 0)[layout.owner]
+            local = replace(span, seq_lens=lens, seq_len_bounds=bounds, causal=False)
+        return local, (lens == 0)[layout.segment]
 
     def all_gather(self, x: Tensor, dim: int) -> Tensor:
         return get_dcp_group().all_gather(x.contiguous(), dim)

@@ -38,7 +38,7 @@ class Stateful:
 
     max_decode_query = sys.maxsize  # Longer queries do not take `Metadata.paged`.
     costliest_history = 0  # A prefill's memory grows with the tokens before it, up to so many.
-    spans_slots = True  # A chunk of a prompt may take several slots of one graph.
+    spans_segments = True  # A chunk of a prompt may take several segments of one graph.
 
     def commit(self, meta: Metadata, last: Tensor) -> None:
         """After acceptance, in the graph. `last` [B] is the offset of the last token that stands.

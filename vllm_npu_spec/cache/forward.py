@@ -27,7 +27,7 @@ class Forward:
     def tokens(self, batch: Batch, meta: Metadata, ahead: int = 0) -> Tensor:
         """[T]: the rows' tokens at the pass's positions, or `ahead` of them."""
         positions = meta.positions + ahead if ahead else meta.positions
-        return lookup.read(self.rows.tokens, batch.rows[meta.span.layout.owner], positions)
+        return lookup.read(self.rows.tokens, batch.idx_mapping[meta.span.layout.segment], positions)
 
     def __call__(self, meta: Metadata, input_ids: Tensor, **inputs: Tensor) -> Any:
         with override_forward_context(create_forward_context(meta, self.config)):

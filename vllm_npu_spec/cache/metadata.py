@@ -26,10 +26,10 @@ class Paging:
     max_len: int
     shard: Shard
 
-    def slots(self, block_table: Tensor, owner: Tensor, positions: Tensor) -> Tensor:
+    def slot_mapping(self, block_table: Tensor, segment: Tensor, positions: Tensor) -> Tensor:
         """-1 for a token that must not be stored: padding, past the limit, or another rank's."""
         local = self.shard.local_index(positions)
-        blocks = block_table[owner, local // self.block_size]
+        blocks = block_table[segment, local // self.block_size]
         stored = (blocks > 0) & (positions < self.max_len)
         if self.shard.size > 1:
             stored &= positions % self.shard.size == self.shard.rank
@@ -41,7 +41,7 @@ class Metadata:
     """Derived on the device, inside the step, so a replay needs no metadata from the host."""
 
     positions: Tensor  # [T] int64, clamped below `max_len`
-    slots: Tensor  # [T] int32
+    slot_mapping: Tensor  # [T] int32
     span: Span  # all requests, with their whole lengths
     shard: Shard
     num_paged: int  # the leading requests that `paged` serves
@@ -76,18 +76,18 @@ class Metadata:
         start: Tensor,
         ends: Bounds,
         num_paged: int,
-        params: GraphParams | None,
+        graph_params: GraphParams | None,
     ) -> "Metadata":
         """`start` [B] is the position of each request's first token, and `ends` its KV length."""
-        positions = start[layout.owner] + layout.offset
-        span = Span(layout, block_table, (start + layout.lens).int(), ends, params)
+        positions = start[layout.segment] + layout.offset
+        span = Span(layout, block_table, (start + layout.lens).int(), ends, graph_params)
         served, history_only, keyless = span.head(num_paged), False, None
         if paging.shard.size > 1 and num_paged:
             served, keyless = paging.shard.local_span(served)
             history_only = not served.causal
         return cls(
             positions=positions.clamp(max=paging.max_len - 1),
-            slots=paging.slots(block_table, layout.owner, positions),
+            slot_mapping=paging.slot_mapping(block_table, layout.segment, positions),
             span=span,
             shard=paging.shard,
             num_paged=num_paged,

@@ -26,10 +26,10 @@ class ModelState:
         layers = self.layers.values()
         self.max_decode_query = min(layer.max_decode_query for layer in layers)
         self.costliest_history = max(layer.costliest_history for layer in layers) * self.shard.size
-        self.spans_slots = all(layer.spans_slots for layer in layers)
+        self.spans_segments = all(layer.spans_segments for layer in layers)
 
     def metadata(
-        self, batch: Batch, layout: Layout, start: Tensor, ends: Bounds, params: RoleParams
+        self, batch: Batch, layout: Layout, start: Tensor, ends: Bounds, graph_params: RoleParams
     ) -> Metadata:
         """`start` [B] is the position of each request's first token, and `ends` its KV length."""
         block_size = self.config.cache_config.block_size
@@ -39,18 +39,18 @@ class ModelState:
         meta = Metadata.derive(
             batch,
             Paging(block_size, self.config.model_config.max_model_len, self.shard),
-            self.rows.block_table[batch.rows],
+            self.rows.block_table[batch.idx_mapping],
             layout,
             start,
             ends,
             num_paged=batch.num_decodes + short,
-            params=params.get(self.role),
+            graph_params=graph_params.get(self.role),
         )
         if layout is batch.layout:
             return meta
-        # This pass reaches past the slots, where the next slot of a prompt stores the real keys.
-        beyond = meta.positions >= batch.field("stop")[layout.owner]
-        return replace(meta, slots=meta.slots.masked_fill(beyond, -1))
+        # This pass reaches past a segment, where a prompt's next segment stores the real keys.
+        beyond = meta.positions >= batch.store_until[layout.segment]
+        return replace(meta, slot_mapping=meta.slot_mapping.masked_fill(beyond, -1))
 
     def clear_row(self, row: int) -> None:
         for layer in self.layers.values():

@@ -1,6 +1,6 @@
 """What the gated delta nets of a hybrid model keep for each request, and its rollback.
 
-T counts tokens, B slots, L layers, and C the channels of a layer's convolution.
+T counts tokens, B segments, L layers, and C the channels of a layer's convolution.
 """
 
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class _Plan:
     """A pass's indices into the first layer's state. Other layers offset the tensors instead."""
 
     rule: DeltaRule
-    before: Tensor  # [B * (taps - 1)]: the inputs in `history` that precede each slot
+    before: Tensor  # [B * (taps - 1)]: the inputs in `history` that precede each segment
     # These two index those inputs, followed by the pass's own.
     taps: Tensor  # [taps * T]: what each token's convolution reads
     kept: Tensor  # [B * history]: what goes into `history`
@@ -63,7 +63,7 @@ class DeltaState(nn.Module, Stateful):
     """All layers share each tensor, so one launch clears a row and one plan serves a pass."""
 
     layer_name = "delta_state"
-    spans_slots = False  # A slot would need the state that the slot before it leaves.
+    spans_segments = False  # A segment would need the state that the segment before it leaves.
 
     def __init__(self, config: VllmConfig) -> None:
         super().__init__()
@@ -88,32 +88,32 @@ class DeltaState(nn.Module, Stateful):
 
     def commit(self, meta: Metadata, last: Tensor) -> None:
         self._plan(meta).rule.commit(last)
-        self.state["offset"].index_copy_(0, meta.batch.rows, last - meta.batch.field("lead"))
+        self.state["offset"].index_copy_(0, meta.batch.idx_mapping, last - meta.batch.first_sampled)
 
     def _plan(self, meta: Metadata) -> _Plan:
         return meta.shared(self.layer_name, lambda: self._make_plan(meta))
 
     def _make_plan(self, meta: Metadata) -> _Plan:
-        layout, rows, reach = meta.span.layout, meta.batch.rows, self.num_taps - 1
+        layout, rows, reach = meta.span.layout, meta.batch.idx_mapping, self.num_taps - 1
         count, depth = self.state["states"].shape[:2]
         layers, length = self.state["history"].shape[1:3]
         steps = torch.arange(max(length, self.num_taps), device=rows.device)
-        slots = torch.arange(len(rows), device=rows.device)
+        segments = torch.arange(len(rows), device=rows.device)
 
-        def source(slot: Tensor, offset: Tensor) -> Tensor:
-            """Of a slot's token at `offset`, which is negative for the inputs before the slot."""
-            own = len(rows) * reach + layout.starts.index_select(0, slot) + offset
-            return torch.where(offset < 0, (slot + 1) * reach + offset, own)
+        def source(segment: Tensor, offset: Tensor) -> Tensor:
+            """The index of a segment's input at `offset`, which is negative for its history."""
+            own = len(rows) * reach + layout.query_start_loc.index_select(0, segment) + offset
+            return torch.where(offset < 0, (segment + 1) * reach + offset, own)
 
         first = (rows * (layers * length))[:, None]
         # The token at `lead` stands whatever is accepted, and only drafts come after it.
-        kept = (meta.batch.field("lead") + 1 - reach) + steps[:length, None]
+        kept = (meta.batch.first_sampled + 1 - reach) + steps[:length, None]
         return _Plan(
             get_device().kernels.plan_delta(
                 layout, meta.batch.num_decodes, rows * depth, (count - 1) * depth
             ),
             before=(first + self.state["offset"][rows][:, None] + steps[:reach]).flatten(),
-            taps=source(layout.owner, layout.offset - reach + steps[: reach + 1, None]).flatten(),
-            kept=source(slots, torch.minimum(kept, layout.lens - 1)).T.flatten(),
+            taps=source(layout.segment, layout.offset - reach + steps[: reach + 1, None]).flatten(),
+            kept=source(segments, torch.minimum(kept, layout.lens - 1)).T.flatten(),
             kept_at=(first + steps[:length]).flatten(),
         )

@@ -12,14 +12,14 @@ Result = TypeVar("Result")
 class Graph(ABC):
     """A recording of device work, with its addresses and host values frozen."""
 
-    def __init__(self, params: RoleParams) -> None:
-        self.params = params
+    def __init__(self, graph_params: RoleParams) -> None:
+        self.graph_params = graph_params
 
     @abstractmethod
     def capture(self, work: Callable[[RoleParams], Result]) -> Result:
-        """Record `work(self.params)`. Each replay refills the tensors that it returns.
+        """Record `work(self.graph_params)`. Each replay refills the tensors that it returns.
 
-        `work` may also be run as a warm-up, with no params or with ones that say so.
+        `work` may also be run as a warm-up, with no graph_params or with ones that say so.
         """
 
     @abstractmethod

@@ -59,7 +59,7 @@ class Device(ABC):
     ray_resource = "GPU"  # Ray numbers only accelerators, so CPU workers use logical GPUs.
     block_size: int  # tokens a page, unless the user picks another of `block_sizes`
     block_sizes: tuple[int, ...]
-    # By default, the largest graph has this many slots or this many tokens, whichever is more.
+    # By default, the largest graph has this many segments or this many tokens, whichever is more.
     max_graph_requests: int
     max_graph_tokens = 0
     max_decode_rows: int  # the longest query that attention takes as a decode
@@ -105,10 +105,10 @@ class Device(ABC):
     def use_fused(self, fused: bool) -> None:  # noqa: B027
         """Choose between fused and plain operators, after `open` and before any weights load."""
 
-    def spare_blocks(self, slots: int, reread: int) -> int:
+    def spare_blocks(self, segments: int, reread: int) -> int:
         """How many blocks a cache tensor must show beyond those that the scheduler hands out.
 
-        A batch has at most so many `slots`, which read `reread` blocks more than once.
+        A batch has at most so many `segments`, which read `reread` blocks more than once.
         """
         return 0
 

@@ -58,12 +58,14 @@ class SplitBlock(BlockAttention):
     """
 
     def __init__(self, kernels: BlockKernels, span: Span, window: int | None) -> None:
-        before = replace(span, kv_lens=span.kv_lens - 1, kv_bounds=span.kv_bounds.plus(-1))
+        before = replace(
+            span, seq_lens=span.seq_lens - 1, seq_len_bounds=span.seq_len_bounds.plus(-1)
+        )
         self._kernels, self._layout = kernels, span.layout
         self._paged = kernels.plan_attention(before)
         # On Ascend, `flip` of bfloat16 would leave the AI Cores.
         self._reversed = torch.arange(
-            span.layout.num_tokens - 1, -1, -1, device=span.kv_lens.device
+            span.layout.num_tokens - 1, -1, -1, device=span.seq_lens.device
         )
         self._window = None if window is None else window - 1  # less the query's own key
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from vllm_npu_spec.ops.finite import finite
 from vllm_npu_spec.ops.span import Layout
 
-BLOCK = 64  # tokens of a prompt that go through the state together
+RUN = 64  # tokens of a prompt that go through the state together
 
 
 class DeltaInputs(NamedTuple):
@@ -61,9 +61,9 @@ class DeltaRule:
             self._commits.pop()(last[: self.num_decodes])
 
     def verify(self, states: Tensor, inputs: DeltaInputs) -> Tensor:
-        places, blocks = self.decode_places, _Blocks.of(inputs, self.width)
-        output, updates = blocks.attend(_read(states, places, inputs.key.shape[1]))
-        self._commits.append(partial(self._keep, states, blocks.key, blocks.decays, updates))
+        places, runs = self.decode_places, _Runs.of(inputs, self.width)
+        output, updates = runs.attend(_read(states, places, inputs.key.shape[1]))
+        self._commits.append(partial(self._keep, states, runs.key, runs.decays, updates))
         return _by_token(output)
 
     def _keep(
@@ -78,10 +78,10 @@ class DeltaRule:
         lens = self.layout.host_lens[self.num_decodes :]
         for place, length in zip(self.prompt_places[:, None], lens, strict=True):
             state, parts = _read(states, place, inputs.key.shape[1]), []
-            blocks = _Blocks.of(inputs.part(first, first + length), min(length, BLOCK))
-            for block in map(_Blocks._make, zip(*(x.split(1) for x in blocks), strict=True)):
-                output, updates = block.attend(state)
-                state = _advance(state, block.key, block.decays[..., -1:, :], updates)
+            runs = _Runs.of(inputs.part(first, first + length), min(length, RUN))
+            for run in map(_Runs._make, zip(*(x.split(1) for x in runs), strict=True)):
+                output, updates = run.attend(state)
+                state = _advance(state, run.key, run.decays[..., -1:, :], updates)
                 parts.append(output)
             _write(states, place, state)
             outputs.append(_by_token(torch.cat(parts))[:length])
@@ -89,7 +89,7 @@ class DeltaRule:
         return torch.cat(outputs)
 
 
-class _Blocks(NamedTuple):
+class _Runs(NamedTuple):
     """Runs of n tokens, with all that does not depend on the state before them. In float32."""
 
     query: Tensor  # [runs, H, 1, n, key size], scaled
@@ -101,7 +101,7 @@ class _Blocks(NamedTuple):
     scores: Tensor  # [runs, H, G, n, n]: each update's share in each output
 
     @classmethod
-    def of(cls, inputs: DeltaInputs, n: int) -> "_Blocks":
+    def of(cls, inputs: DeltaInputs, n: int) -> "_Runs":
         heads = inputs.key.shape[1]
 
         def runs(x: Tensor) -> Tensor:
@@ -140,8 +140,8 @@ def _inverse(matrix: Tensor) -> Tensor:
     index = torch.arange(matrix.shape[-1], device=matrix.device)
     inverse, size = (index[:, None] == index).to(matrix.dtype), 1
     while size < len(index):
-        block = index // size
-        corners = (block[:, None] == block + 1) & (block % 2 == 0)
+        run = index // size
+        corners = (run[:, None] == run + 1) & (run % 2 == 0)
         inverse, size = inverse - inverse @ (matrix * corners) @ inverse, 2 * size
     return inverse
 

@@ -18,7 +18,7 @@ from vllm_npu_spec.ops.block import BlockAttention, SplitBlock, UnmaskedBlock
 from vllm_npu_spec.ops.delta import DeltaRule
 from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput
 from vllm_npu_spec.ops.paged import Attended, PagedAttention
-from vllm_npu_spec.ops.sampling import Settings
+from vllm_npu_spec.ops.sampling import DrawParams
 from vllm_npu_spec.ops.span import KVCache, Layout, Span
 from vllm_npu_spec.ops.sparse import SparseAttention
 
@@ -46,8 +46,15 @@ class Latents:
     A device may reorder a rotated vector, if it does so for queries and keys alike.
     """
 
-    def __init__(self, kernels: "Kernels", positions: Tensor, slots: Tensor, table: Tensor) -> None:
-        self.kernels, self.positions, self.slots, self.table = kernels, positions, slots, table
+    def __init__(
+        self, kernels: "Kernels", positions: Tensor, slot_mapping: Tensor, table: Tensor
+    ) -> None:
+        self.kernels, self.positions, self.slot_mapping, self.table = (
+            kernels,
+            positions,
+            slot_mapping,
+            table,
+        )
 
     def rotate(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         """[T, H, rotary] and [T, 1, rotary]."""
@@ -62,13 +69,13 @@ class Latents:
         latent, key = compressed[:, : len(weight)], compressed[:, None, len(weight) :]
         query, key = self.rotate(query, key)
         latent = self.kernels.rms_norm(latent, weight, eps)
-        self.kernels.write_kv(latent[:, None], key, cache, self.slots)
+        self.kernels.write_kv(latent[:, None], key, cache, self.slot_mapping)
         return query
 
 
 class Kernels:
     fused = False  # operators are in use that `npu_spec.fused` can turn off
-    skips_rows = False  # `floors` spends no time on a row that has no cut-off
+    skips_rows = False  # `cutoffs` spends no time on a row that has no cut-off
 
     def plan_attention(self, span: Span) -> PagedAttention:
         return PagedAttention(span)
@@ -79,18 +86,18 @@ class Kernels:
     def plan_sparse(self, span: Span) -> SparseAttention:
         return SparseAttention(span)
 
-    def plan_latents(self, positions: Tensor, slots: Tensor, table: Tensor) -> Latents:
-        return Latents(self, positions, slots, table)
+    def plan_latents(self, positions: Tensor, slot_mapping: Tensor, table: Tensor) -> Latents:
+        return Latents(self, positions, slot_mapping, table)
 
     def plan_delta(self, layout: Layout, decodes: int, places: Tensor, scratch: int) -> DeltaRule:
         return DeltaRule(layout, decodes, places, scratch)
 
-    def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
-        """Reads. Store [T, KV heads, width] at `slots` [T] int32, skipping slots of -1.
+    def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slot_mapping: Tensor) -> None:
+        """Reads. Store [T, KV heads, width] at `slot_mapping` [T] int32, skipping slots of -1.
 
         Whatever this device's attention would spread from a masked position is made finite.
         """
-        reference.write_kv(key, value, *cache, slots)
+        reference.write_kv(key, value, *cache, slot_mapping)
 
     def causal_attention(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float
@@ -112,12 +119,12 @@ class Kernels:
         key: Tensor,
         value: Tensor,
         query_lens: tuple[int, ...],
-        kv_lens: tuple[int, ...],
+        seq_lens: tuple[int, ...],
         scale: float,
     ) -> Attended:
         """`full_attention` for several requests, each with at least one key. Never captured."""
         requests = zip(
-            query.split(query_lens), key.split(kv_lens), value.split(kv_lens), strict=True
+            query.split(query_lens), key.split(seq_lens), value.split(seq_lens), strict=True
         )
         outs, lses = zip(*(self.full_attention(*one, scale) for one in requests), strict=True)
         return torch.cat(outs), torch.cat(lses)
@@ -197,18 +204,18 @@ class Kernels:
     ) -> Experts:
         return partial(int8.experts, self.int8_product, gate_up, down, first)
 
-    def floors(self, logits: Tensor, settings: Settings, shortlist: int | None) -> Tensor:
+    def cutoffs(self, logits: Tensor, settings: DrawParams, shortlist: int | None) -> Tensor:
         """[N] float32: the lowest of each row's logits [N, V] that min-p, top-k and top-p leave.
 
         With a `shortlist`, each row that has a top-p also has a top-k within it.
         """
-        return sampling.floors(logits, settings, shortlist)
+        return sampling.cutoffs(logits, settings, shortlist)
 
     def draw(
-        self, logits: Tensor, settings: Settings, floors: Tensor | None, keys: Tensor
+        self, logits: Tensor, settings: DrawParams, cutoffs: Tensor | None, keys: Tensor
     ) -> Tensor:
         """[N] int64: a token of each row, by the noise of its key, or its best if it is greedy."""
-        return sampling.draw(logits, settings, floors, keys)
+        return sampling.draw(logits, settings, cutoffs, keys)
 
     def summarise(
         self, logits: Tensor, tokens: Tensor, asking: Tensor, best: int

@@ -31,7 +31,7 @@ class PagedAttention:
         A query that sees no key gets zeros and a log-sum-exp that is not finite.
         """
         span = self.span
-        pages = *cache, span.block_table, span.layout.starts, span.kv_lens
+        pages = *cache, span.block_table, span.layout.query_start_loc, span.seq_lens
         return reference.paged_attention(query, query_rope, *pages, scale, span.causal, window)
 
     def into(

@@ -43,7 +43,7 @@ def paged_attention(
     value_pages: Tensor,
     block_table: Tensor,
     starts: Tensor,
-    kv_lens: Tensor,
+    seq_lens: Tensor,
     scale: float,
     causal: bool,
     window: int | None,
@@ -51,7 +51,7 @@ def paged_attention(
     if query_rope is not None:
         query = torch.cat([query, query_rope], -1)
     parts = []
-    requests = zip(query.split(starts.diff().tolist()), block_table, kv_lens.tolist(), strict=True)
+    requests = zip(query.split(starts.diff().tolist()), block_table, seq_lens.tolist(), strict=True)
     for queries, blocks, length in requests:
         key, value = read_pages(key_pages, blocks, length), read_pages(value_pages, blocks, length)
         if query_rope is not None:
@@ -61,15 +61,15 @@ def paged_attention(
 
 
 def write_kv(
-    key: Tensor, value: Tensor, key_pages: Tensor, value_pages: Tensor, slots: Tensor
+    key: Tensor, value: Tensor, key_pages: Tensor, value_pages: Tensor, slot_mapping: Tensor
 ) -> None:
     if KVCache(key_pages, value_pages).is_latent:
         key = finite(key)
     else:
         value = finite(value)
-    kept = (slots >= 0).nonzero()[:, 0]
-    key_pages.flatten(0, 1)[slots[kept]] = key[kept]
-    value_pages.flatten(0, 1)[slots[kept]] = value[kept]
+    kept = (slot_mapping >= 0).nonzero()[:, 0]
+    key_pages.flatten(0, 1)[slot_mapping[kept]] = key[kept]
+    value_pages.flatten(0, 1)[slot_mapping[kept]] = value[kept]
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, head: int, neox: bool) -> Tensor:

@@ -32,9 +32,9 @@ class Layout:
     """How the tokens of a pass divide among its requests."""
 
     host_lens: tuple[int, ...]
-    starts: Tensor  # [B + 1] int32: each request's first token, then T
+    query_start_loc: Tensor  # [B + 1] int32: each request's first token, then T
     lens: Tensor  # [B] int64
-    owner: Tensor  # [T] int64: the token's request
+    segment: Tensor  # [T] int64: the token's request
     offset: Tensor  # [T] int64: the token's place within its request
     dp_tokens: int = 0  # the most that any data-parallel rank has in this pass, if they differ
 
@@ -42,15 +42,15 @@ class Layout:
     def of(
         cls, lens: list[int], upload: Callable[[np.ndarray], Tensor], dp_tokens: int = 0
     ) -> "Layout":
-        starts = np.cumsum([0, *lens])
-        owner = np.repeat(np.arange(len(lens)), lens)
-        offset = np.arange(starts[-1]) - starts[owner]
-        per_request = upload(starts.astype(np.int32)), upload(np.array(lens))
-        return cls(tuple(lens), *per_request, upload(owner), upload(offset), dp_tokens)
+        query_start_loc = np.cumsum([0, *lens])
+        segment = np.repeat(np.arange(len(lens)), lens)
+        offset = np.arange(query_start_loc[-1]) - query_start_loc[segment]
+        per_request = upload(query_start_loc.astype(np.int32)), upload(np.array(lens))
+        return cls(tuple(lens), *per_request, upload(segment), upload(offset), dp_tokens)
 
     @property
     def num_tokens(self) -> int:
-        return self.owner.shape[0]
+        return self.segment.shape[0]
 
     @cached_property
     def host_starts(self) -> list[int]:
@@ -59,8 +59,8 @@ class Layout:
     def head(self, n: int) -> "Layout":
         """The first `n` requests."""
         tokens = sum(self.host_lens[:n])
-        per_request = self.host_lens[:n], self.starts[: n + 1], self.lens[:n]
-        return Layout(*per_request, self.owner[:tokens], self.offset[:tokens])
+        per_request = self.host_lens[:n], self.query_start_loc[: n + 1], self.lens[:n]
+        return Layout(*per_request, self.segment[:tokens], self.offset[:tokens])
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,10 @@ class Span:
 
     layout: Layout
     block_table: Tensor  # [B, blocks] int32; block 0 wherever none is allocated
-    kv_lens: Tensor  # [B] int32, exact
-    kv_bounds: Bounds
-    params: GraphParams | None  # set while a graph is being captured
-    causal: bool = True  # a request's last query sees all `kv_lens` keys; else every query does
+    seq_lens: Tensor  # [B] int32, exact
+    seq_len_bounds: Bounds
+    graph_params: GraphParams | None  # set while a graph is being captured
+    causal: bool = True  # a request's last query sees all `seq_lens` keys; else every query does
 
     def head(self, n: int) -> "Span":
         """The first `n` requests."""
@@ -107,6 +107,6 @@ class Span:
             self,
             layout=self.layout.head(n),
             block_table=self.block_table[:n],
-            kv_lens=self.kv_lens[:n],
-            kv_bounds=self.kv_bounds.map(lambda lengths: lengths[:n]),
+            seq_lens=self.seq_lens[:n],
+            seq_len_bounds=self.seq_len_bounds.map(lambda lengths: lengths[:n]),
         )

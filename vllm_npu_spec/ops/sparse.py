@@ -28,18 +28,18 @@ class SparseAttention:
         `query` is [T, H, width], and `pages` [blocks, block size, 1, width].
         """
         span = self.span
-        if span.params is None:
-            bounds = span.kv_bounds.host().tolist()
+        if span.graph_params is None:
+            bounds = span.seq_len_bounds.host().tolist()
         else:  # A graph must serve every length.
-            bounds = [span.block_table.shape[1] * pages.shape[1]] * len(span.kv_lens)
-        requests = span.block_table, span.kv_lens, span.layout.host_lens, bounds
+            bounds = [span.block_table.shape[1] * pages.shape[1]] * len(span.seq_lens)
+        requests = span.block_table, span.seq_lens, span.layout.host_lens, bounds
         return select(query, weights, pages, *requests, count)
 
     def attend(
         self, query: Tensor, query_rope: Tensor, cache: KVCache, selection: Tensor, scale: float
     ) -> Tensor:
         """MLA over the selected keys, from [T, H, latent] to the same."""
-        table, owner = self.span.block_table, self.span.layout.owner
+        table, owner = self.span.block_table, self.span.layout.segment
         return attend(query, query_rope, *cache, table, owner, selection, scale)
 
     def absorbed(
@@ -63,12 +63,12 @@ def select(
     weights: Tensor,
     pages: Tensor,
     block_table: Tensor,
-    kv_lens: Tensor,
+    seq_lens: Tensor,
     query_lens: Sequence[int],
     bounds: Sequence[int],
     count: int,
 ) -> Tensor:
-    """`bounds` are no less than `kv_lens`, and set how many keys are scored."""
+    """`bounds` are no less than `seq_lens`, and set how many keys are scored."""
     (_, heads, width), block_size = query.shape, pages.shape[1]
     selection = query.new_empty((len(query), count), dtype=torch.int32)
     for requests, tokens, reach in _groups(query_lens, bounds, heads, width):
@@ -78,7 +78,7 @@ def select(
             x[tokens].unflatten(0, (len(blocks), -1)) for x in (query, weights, selection)
         )
         length, positions = queries.shape[1], torch.arange(keys.shape[1], device=keys.device)
-        own = kv_lens[requests, None] + torch.arange(-length, 0, device=keys.device)
+        own = seq_lens[requests, None] + torch.arange(-length, 0, device=keys.device)
         step = max(1, WORKING_SET // (len(blocks) * heads * len(positions)))
         for first in range(0, length, step):
             part = slice(first, first + step)

@@ -11,7 +11,7 @@ from vllm_npu_spec.sampling.variant import Variant
 
 
 class GraphKey(NamedTuple):
-    size: int  # slots, with padding
+    size: int  # segments, with padding
     k: int
     variant: Variant
 
@@ -45,4 +45,7 @@ class CapturedGraphs(Generic[Result]):
     def tasks_by_role(self) -> dict[str, int]:
         """The most calls whose arguments one replay renews."""
         graphs = [graph for graph, _ in self._graphs.values()]
-        return {role: max((len(g.params[role].tasks) for g in graphs), default=0) for role in ROLES}
+        return {
+            role: max((len(g.graph_params[role].tasks) for g in graphs), default=0)
+            for role in ROLES
+        }

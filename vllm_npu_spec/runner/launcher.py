@@ -20,7 +20,9 @@ from vllm_npu_spec.state.batch import Batch
 class Launch(NamedTuple):
     batch: Batch
     replay: bool  # whether the batch has a graph
-    drafting: bool = True  # A graph always drafts; an eager step only if the drafts will be read.
+    needs_drafts: bool = (
+        True  # A graph always drafts; an eager step only if the drafts will be read.
+    )
 
 
 class Launcher:
@@ -42,11 +44,11 @@ class Launcher:
     def run(self, launch: Launch, variant: Variant) -> Outcome:
         batch = launch.batch
         if not launch.replay:
-            return self.step(batch, variant, {}, launch.drafting)
+            return self.step(batch, variant, {}, launch.needs_drafts)
         variant = min(each for each in self._variants(batch.size, batch.k) if variant in each)
         outcome = self.graphs.replay(GraphKey(batch.size, batch.k, variant))
         if self.decisions.eager_drafter:
-            self.step.draft(batch, variant, outcome, {}, wanted=True)
+            self.step.draft(batch, variant, outcome, {}, needs_drafts=True)
         return outcome
 
     def _variants(self, size: int, k: int) -> list[Variant]:

@@ -5,7 +5,7 @@ from vllm_npu_spec.runner.graphs import CapturedGraphs
 from vllm_npu_spec.runner.launcher import Launcher
 from vllm_npu_spec.runner.prompt_logprobs import ROWS_AT_A_TIME
 from vllm_npu_spec.sampling.variant import Variant
-from vllm_npu_spec.state.batch import Batch, Slot
+from vllm_npu_spec.state.batch import Batch, Segment
 
 MIB = 1 << 20
 
@@ -40,8 +40,11 @@ def _prefill(launcher: Launcher, chunks: list[int]) -> None:
         min(step.target.state.costliest_history, room) if late else 0
     ]
     batch, row = Batch.build(device, config.num_speculative_tokens, 0, chunks, 0), step.rows.padding
-    slots = [Slot(row, row, at, skip=at, lead=n - 1) for at, n in zip(starts, chunks, strict=True)]
-    batch.fill(device, slots, row)
+    segments = [
+        Segment(row, row, at, tokens_before=at, first_sampled=n - 1)
+        for at, n in zip(starts, chunks, strict=True)
+    ]
+    batch.fill(device, segments, row)
     hidden = step(batch, Variant.FULL, {}).verified.hidden
     logits = step.target.model.compute_logits(hidden[:ROWS_AT_A_TIME])
     step.sampler.logprobs.of_prompt(logits, logits.argmax(-1), asked=1)

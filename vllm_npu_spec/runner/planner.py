@@ -7,9 +7,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_npu_spec.decisions import REREAD_TOKENS
 from vllm_npu_spec.runner.launcher import Launch, Launcher
 from vllm_npu_spec.runner.requests import Requests
-from vllm_npu_spec.runner.sync import NO_GRAPH, Demand, from_first_rank, gather_demands
+from vllm_npu_spec.runner.sync import NO_GRAPH, RankBatch, from_first_rank, gather_batches
 from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
-from vllm_npu_spec.state.batch import Batch, Slot
+from vllm_npu_spec.state.batch import Batch, Segment
 from vllm_npu_spec.state.rows import Request
 
 
@@ -18,23 +18,34 @@ class Plan:
     launch: Launch
     requests: dict[str, Request]  # in the batch's order
     chunks: dict[str, int]  # the lengths of the prefills, which come last
-    places: list[int]  # the last slot of each request
+    places: list[int]  # the last segment of each request
 
-    def slots(self, drafts: dict[str, int], padding_row: int) -> list[Slot]:
+    def segments(self, drafts: dict[str, int], padding_row: int) -> list[Segment]:
         """`drafts` is how many each request may accept."""
-        slots, width = [], self.launch.batch.k + 1
+        segments, width = [], self.launch.batch.k + 1
         for name, request in self.requests.items():
             row, start = request.row, request.computed_bound
             if (length := self.chunks.get(name)) is None:
-                slots.append(Slot(row, row, start, drafts.get(name, 0)))
+                segments.append(Segment(row, row, start, drafts.get(name, 0)))
                 continue
-            # Each layer stores its keys before it attends, so a slot sees those of the ones before.
+            # Each layer stores its keys before it attends, so a segment sees earlier ones' keys.
             *full, last = range(0, length, width if self.launch.replay else length)
             for skip in full:
                 at = start + skip
-                slots.append(Slot(row, padding_row, at, skip=skip, lead=width - 1, stop=at + width))
-            slots.append(Slot(row, row, start + last, skip=last, lead=length - last - 1))
-        return slots
+                segments.append(
+                    Segment(
+                        row,
+                        padding_row,
+                        at,
+                        tokens_before=skip,
+                        first_sampled=width - 1,
+                        store_until=at + width,
+                    )
+                )
+            segments.append(
+                Segment(row, row, start + last, tokens_before=last, first_sampled=length - last - 1)
+            )
+        return segments
 
 
 class Planner:
@@ -59,10 +70,10 @@ class Planner:
         if self.adaptive and not chunks:
             size = self.launcher.graphs.padded_size(len(decodes)) or len(decodes)
             k = from_first_rank(self.adaptive.choose(size, k))
-        slots = len(decodes) + self._riding_slots(chunks, running, k)
-        drafting = not schedule.skip_drafts
+        segments = len(decodes) + self._riding_segments(chunks, running, k)
+        needs_drafts = not schedule.skip_drafts
         launch = self.sync_ranks(
-            Demand(k, len(decodes), len(chunks), sum(chunks.values()), slots, drafting),
+            RankBatch(k, len(decodes), len(chunks), sum(chunks.values()), segments, needs_drafts),
             list(chunks.values()),
         )
         places = list(range(len(decodes)))
@@ -71,30 +82,30 @@ class Planner:
             places.append((places[-1] if places else -1) + count)
         return Plan(launch, {name: running[name] for name in (*decodes, *chunks)}, chunks, places)
 
-    def _riding_slots(self, chunks: dict[str, int], running: Requests, k: int) -> int:
-        """How many slots the prefills would take in a graph."""
-        slots = reread = 0
+    def _riding_segments(self, chunks: dict[str, int], running: Requests, k: int) -> int:
+        """How many segments the prefills would take in a graph."""
+        segments = reread = 0
         for name, length in chunks.items():
             if name in running.prompt_logprobs:  # They need the states of the whole prompt.
                 return NO_GRAPH
             count = -(-length // (k + 1))
-            if count > 1 and not self.launcher.step.target.state.spans_slots:
+            if count > 1 and not self.launcher.step.target.state.spans_segments:
                 return NO_GRAPH
-            slots += count
+            segments += count
             reread += (count - 1) * (running[name].computed_bound + length)
-        return slots if reread <= REREAD_TOKENS else NO_GRAPH
+        return segments if reread <= REREAD_TOKENS else NO_GRAPH
 
-    def sync_ranks(self, own: Demand, chunks: list[int]) -> Launch:
+    def sync_ranks(self, own: RankBatch, chunks: list[int]) -> Launch:
         """Pick the batch and k. Ranks that share experts must all pick the same."""
         launcher = self.launcher
-        demands = gather_demands(own) if self.decisions.lockstep else [own]
-        k = max(self.decisions.draft_counts[0], *(demand.k for demand in demands))
-        if size := launcher.graphs.padded_size(max(1, *(demand.slots for demand in demands))):
+        ranks = gather_batches(own) if self.decisions.lockstep else [own]
+        k = max(self.decisions.draft_counts[0], *(rank.k for rank in ranks))
+        if size := launcher.graphs.padded_size(max(1, *(rank.segments for rank in ranks))):
             return Launch(launcher.decode_batch(size, k), replay=True)
-        drafting = any(demand.drafting for demand in demands)
-        tokens, requests = map(max, zip(*(demand.padded(k) for demand in demands), strict=True))
-        if not any(demand.prefills for demand in demands):
-            return Launch(launcher.decode_batch(requests, k), False, drafting)
+        needs_drafts = any(rank.needs_drafts for rank in ranks)
+        tokens, requests = map(max, zip(*(rank.padded(k) for rank in ranks), strict=True))
+        if not any(rank.prefills for rank in ranks):
+            return Launch(launcher.decode_batch(requests, k), False, needs_drafts)
         num_decodes, most = own.padded(k)[1] - len(chunks), (tokens, requests)
         batch = Batch.build(launcher.device, k, num_decodes, chunks, self.decisions.slack, most)
-        return Launch(batch, False, drafting)
+        return Launch(batch, False, needs_drafts)

@@ -24,20 +24,20 @@ class PromptLogprobs:
     @staticmethod
     def wanted(request: Request) -> bool:
         """False after a preemption past the prompt, whose logprobs were returned already."""
-        asked = request.params.prompt_logprobs is not None
+        asked = request.sampling_params.prompt_logprobs is not None
         return asked and len(request.prefill) == request.prompt_len
 
     def add_chunk(self, hidden: Tensor) -> None:
         request, start = self.request, self.request.computed_bound
         end = min(start + len(hidden), request.prompt_len - 1)
         for first in range(
-            max(start, request.params.prompt_logprob_start or 0), end, ROWS_AT_A_TIME
+            max(start, request.sampling_params.prompt_logprob_start or 0), end, ROWS_AT_A_TIME
         ):
             last = min(first + ROWS_AT_A_TIME, end)
             logits = self.step.target.model.compute_logits(hidden[first - start : last - start])
             tokens = self.step.rows.tokens[request.row, first + 1 : last + 1].long()
             scores = self.step.sampler.logprobs.of_prompt(
-                logits, tokens, request.params.prompt_logprobs
+                logits, tokens, request.sampling_params.prompt_logprobs
             )
             self._parts.append(self.device.copy_out(scores))
 

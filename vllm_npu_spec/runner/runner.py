@@ -23,7 +23,7 @@ from vllm_npu_spec.runner.planner import Plan, Planner
 from vllm_npu_spec.runner.requests import Requests
 from vllm_npu_spec.runner.step import Outcome, Step
 from vllm_npu_spec.runner.structured import GrammarExchange
-from vllm_npu_spec.runner.sync import Demand
+from vllm_npu_spec.runner.sync import RankBatch
 from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.spec_decode.watch import AcceptanceWatch
 from vllm_npu_spec.state.batch import Batch
@@ -51,8 +51,8 @@ class Runner:
         drafts = {name: len(ids) for name, ids in schedule.scheduled_spec_decode_tokens.items()}
         if Variant.PROCESSORS in variant:
             drafts |= dict.fromkeys(self.grammars.take_masks(plan, schedule, masks), 0)
-        slots = plan.slots(drafts, padding)
-        batch.fill(self.device, slots, padding)
+        segments = plan.segments(drafts, padding)
+        batch.fill(self.device, segments, padding)
 
         timed = self.planner.adaptive and not plan.chunks
         stop_timer = self.device.start_timer() if timed else None
@@ -69,7 +69,7 @@ class Runner:
             batch=batch,
             request_ids=list(plan.requests),
             places=plan.places,
-            start_bounds=np.array([slot.start_bound for slot in slots]),
+            start_bounds=np.array([segment.start_bound for segment in segments]),
             finishes_prompt=[n == plan.requests[r].prefill_left for r, n in plan.chunks.items()],
             wait=self.device.copy_out([outcome.report, *self._asked_scores(plan, outcome)]),
             wait_for_nans=None if outcome.nans is None else self.device.copy_out([outcome.nans]),
@@ -80,7 +80,7 @@ class Runner:
 
     def idle(self) -> None:
         """Join the other data-parallel ranks' collectives, with a batch of padding."""
-        launch = self.planner.sync_ranks(Demand(), [])
+        launch = self.planner.sync_ranks(RankBatch(), [])
         launch.batch.fill(self.device, [], self.step.rows.padding)
         self.launcher.run(launch, Variant.GREEDY)
         self.stats["idle_steps"] += 1
@@ -98,7 +98,9 @@ class Runner:
     def _asked_scores(self, plan: Plan, outcome: Outcome) -> list[Tensor]:
         if outcome.scores is None:
             return []
-        asked = {request.params.num_logprobs for request in plan.requests.values()} - {None}
+        asked = {request.sampling_params.num_logprobs for request in plan.requests.values()} - {
+            None
+        }
         width = 1 + max(map(self.step.sampler.logprobs.width, asked), default=0)
         ids, values, ranks = outcome.scores
         return [ids[:, :width], values[:, :width], ranks] if asked else []

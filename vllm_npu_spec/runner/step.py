@@ -1,7 +1,7 @@
 """The step: verify, accept, draft. Eager mode calls it and graph mode replays it.
 
 It is a function of the batch's static tensors and the rows, and reads nothing on the host.
-T counts tokens, B slots, D the slots of k + 1 tokens, and N draws.
+T counts tokens, B segments, D the segments of k + 1 tokens, and N draws.
 """
 
 from dataclasses import dataclass
@@ -42,24 +42,26 @@ class Step:
     counts_nans: bool
 
     def __call__(
-        self, batch: Batch, variant: Variant, params: RoleParams, drafting: bool = True
+        self, batch: Batch, variant: Variant, graph_params: RoleParams, needs_drafts: bool = True
     ) -> Outcome:
-        outcome = self.verify(batch, variant, params)
-        self.draft(batch, variant, outcome, params, drafting)
+        outcome = self.verify(batch, variant, graph_params)
+        self.draft(batch, variant, outcome, graph_params, needs_drafts)
         return outcome
 
-    def verify(self, batch: Batch, variant: Variant, params: RoleParams) -> Outcome:
+    def verify(self, batch: Batch, variant: Variant, graph_params: RoleParams) -> Outcome:
         # The target runs on each request's last token and drafts, or on a chunk of its prompt.
-        start = self.rows.computed[batch.rows] + batch.field("skip")
-        meta = self.target.state.metadata(batch, batch.layout, start, batch.ends, params)
+        start = self.rows.computed[batch.idx_mapping] + batch.tokens_before
+        meta = self.target.state.metadata(
+            batch, batch.layout, start, batch.seq_len_bounds, graph_params
+        )
         inputs = self.target.tokens(batch, meta)
         output = self.target(meta, inputs)
         hidden, aux = output if isinstance(output, tuple) else (output, [])
 
         # It samples after every one of them, as though the drafts before were accepted.
-        owner, offset, places = batch.sampled.owner, batch.sampled.offset, batch.sampled_places()
+        owner, offset, places = batch.sampled.segment, batch.sampled.offset, batch.logits_indices()
         positions = meta.positions[places] + 1
-        draws = Draws(batch.rows[owner], positions, offset, batch.k, self.rows.tokens)
+        draws = Draws(batch.idx_mapping[owner], positions, offset, batch.k, self.rows.tokens)
         logits = self.target.model.compute_logits(hidden.index_select(0, places))
         nans = logits.isnan().sum(-1, dtype=torch.int32) if self.counts_nans else None
         tokens, scores = self.sampler(logits, draws, variant)
@@ -69,10 +71,10 @@ class Step:
         last_draw = accepted
         if chunks := batch.size - batch.num_decodes:
             last_draw = torch.cat([accepted, accepted.new_zeros(chunks)])
-        verified = Verified(start, batch.field("lead") + last_draw, hidden, aux)
+        verified = Verified(start, batch.first_sampled + last_draw, hidden, aux)
         self.target.state.commit(meta, verified.last)
-        new_token = tokens[batch.sampled.starts[:-1] + last_draw]
-        emitting = self.rows.advance(batch.field("owner"), verified.computed, new_token)
+        new_token = tokens[batch.sampled.query_start_loc[:-1] + last_draw]
+        emitting = self.rows.advance(batch.result_rows, verified.computed, new_token)
         if Variant.PROCESSORS in variant:
             following = Draws(emitting, verified.computed + 1, last_draw, batch.k, self.rows.tokens)
             self.sampler.commit(emitting[owner], tokens, offset <= last_draw[owner], following)
@@ -80,13 +82,18 @@ class Step:
         return Outcome(report, scores, nans, verified, emitting)
 
     def draft(
-        self, batch: Batch, variant: Variant, outcome: Outcome, params: RoleParams, wanted: bool
+        self,
+        batch: Batch,
+        variant: Variant,
+        outcome: Outcome,
+        graph_params: RoleParams,
+        needs_drafts: bool,
     ) -> None:
         if self.proposer is None:
             return
-        draw = partial(self.sampler.choice.draw_draft, batch.rows, variant)
-        drafting = Drafting(batch.k * wanted, draw if Variant.RANDOM in variant else None)
-        drafts = self.proposer.propose(batch, outcome.verified, drafting, params)
+        draw = partial(self.sampler.choice.draw_draft, batch.idx_mapping, variant)
+        drafting = Drafting(batch.k * needs_drafts, draw if Variant.RANDOM in variant else None)
+        drafts = self.proposer.propose(batch, outcome.verified, drafting, graph_params)
         self.rows.set_drafts(outcome.emitting, outcome.verified.computed, *drafts)
 
     def _accept(
@@ -95,7 +102,7 @@ class Step:
         """Return the tokens [N], and how many drafts each decode verified and accepted."""
         decodes, k = batch.num_decodes, batch.k
         end = decodes * (k + 1)
-        limit = torch.minimum(batch.field("scheduled"), self.rows.drafted[batch.rows])
+        limit = torch.minimum(batch.max_accepted, self.rows.drafted[batch.idx_mapping])
         limit = limit[:decodes].clamp(max=k)
         if not end or not k:
             return tokens, limit, limit

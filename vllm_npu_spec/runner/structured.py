@@ -17,7 +17,7 @@ class GrammarExchange:
     def show_drafts(self, requests: dict[str, Request]) -> DraftTokenIds:
         """Waits for the device, but only for a grammar: else the number of drafts is enough."""
         drafts = {name: [-1] * self.max_drafts for name in requests}
-        rows = {name: r.row for name, r in requests.items() if Grammar.applies(r.params)}
+        rows = {name: r.row for name, r in requests.items() if Grammar.applies(r.sampling_params)}
         if rows:
             real = self.step.rows.read_drafts(list(rows.values()), self.max_drafts)
             drafts.update(zip(rows, real, strict=True))
@@ -36,7 +36,7 @@ class GrammarExchange:
         structured = {
             name: range(layout.host_starts[place], layout.host_starts[place + 1])
             for (name, request), place in zip(plan.requests.items(), plan.places, strict=True)
-            if Grammar.applies(request.params)
+            if Grammar.applies(request.sampling_params)
         }
         if structured:
             ids = masks.structured_output_request_ids if masks else []

@@ -5,18 +5,18 @@ from typing import NamedTuple
 import torch
 from vllm.distributed import get_dp_group, get_tp_group
 
-NO_GRAPH = 1 << 30  # slots
+NO_GRAPH = 1 << 30  # segments
 
 
-class Demand(NamedTuple):
+class RankBatch(NamedTuple):
     """What a rank has to run. An idle rank asks for nothing, and so never limits the others."""
 
     k: int = 0
     decodes: int = 0
     prefills: int = 0
     prefill_tokens: int = 0
-    slots: int = 0  # that it would take in a graph
-    drafting: int = 0  # 1 if anybody will read its drafts
+    segments: int = 0  # that it would take in a graph
+    needs_drafts: int = 0  # 1 if anybody will read its drafts
 
     def padded(self, k: int) -> tuple[int, int]:
         """Tokens and requests when every decode verifies k drafts; an idle rank runs one."""
@@ -24,13 +24,13 @@ class Demand(NamedTuple):
         return decodes * (k + 1) + self.prefill_tokens, decodes + self.prefills
 
 
-def gather_demands(own: Demand) -> list[Demand]:
+def gather_batches(own: RankBatch) -> list[RankBatch]:
     """From all data-parallel ranks, over the host's network: the device is not involved."""
     group = get_dp_group()
     table = torch.zeros(group.world_size, len(own), dtype=torch.int64)
     table[group.rank_in_group] = torch.tensor(own)
     torch.distributed.all_reduce(table, group=group.cpu_group)
-    return [Demand(*row) for row in table.tolist()]
+    return [RankBatch(*row) for row in table.tolist()]
 
 
 def from_first_rank(value: int) -> int:

@@ -29,12 +29,12 @@ class BadWords:
         return bool(params.bad_words_token_ids)
 
     def admit(self, request: Request) -> None:
-        if not self.applies(request.params):
+        if not self.applies(request.sampling_params):
             self.words[request.row].zero_()
             return
         leading, words = np.zeros(self.leading.shape[1:], int), np.zeros(self.words.shape[1:], int)
         used = 0
-        for index, (*rest, final) in enumerate(request.params.bad_words_token_ids):
+        for index, (*rest, final) in enumerate(request.sampling_params.bad_words_token_ids):
             if final >= self.vocab:  # The tokenizer has it, but the model cannot give it.
                 continue
             words[:, index] = final + 1, used, used + len(rest)

@@ -22,7 +22,7 @@ class Bias:
         return bool(params.logit_bias or params.allowed_token_ids)
 
     def admit(self, request: Request) -> None:
-        params, row = request.params, self.offsets[request.row]
+        params, row = request.sampling_params, self.offsets[request.row]
         if not self.applies(params):
             row.zero_()
             return

@@ -9,7 +9,7 @@ from vllm.sampling_params import SamplingParams
 
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.ops import noise, sampling
-from vllm_npu_spec.ops.sampling import Settings
+from vllm_npu_spec.ops.sampling import DrawParams
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.state.rows import Request
@@ -23,7 +23,7 @@ class Choice:
         # Every tensor-parallel rank admits the same requests, and so draws the same seeds.
         self._unseeded = random.Random(engine_seed)
         self._seed_words = device.zeros((num_rows, 2), torch.int64)
-        # [R, 4]: the fields of `Settings`. The padding row keeps these neutral ones.
+        # [R, 4]: the fields of `DrawParams`. The padding row keeps these neutral ones.
         neutral = np.array([0, 0, vocab, 1], np.float32)
         self._settings = device.upload(np.tile(neutral, (num_rows, 1)))
 
@@ -37,15 +37,15 @@ class Choice:
         return Variant.SHORTLIST if params.min_p else Variant.RANDOM
 
     def admit(self, request: Request) -> None:
-        params = request.params
+        params = request.sampling_params
         seed = self._unseeded.getrandbits(63) if params.seed is None else params.seed
         self.device.copy_in(self._seed_words[request.row], np.array(noise.seed_words(seed)))
         top_k = params.top_k if 0 < params.top_k < self.vocab else self.vocab
         settings = np.array([params.temperature, params.min_p, top_k, params.top_p], np.float32)
         self.device.copy_in(self._settings[request.row], settings)
 
-    def settings(self, rows: Tensor) -> Settings:
-        return Settings(*self._settings.index_select(0, rows).unbind(1))
+    def settings(self, rows: Tensor) -> DrawParams:
+        return DrawParams(*self._settings.index_select(0, rows).unbind(1))
 
     def keys(self, rows: Tensor, positions: Tensor) -> Tensor:
         return noise.keys(self._seed_words.index_select(0, rows), positions)
@@ -54,13 +54,13 @@ class Choice:
         """Return the tokens [N] and, if there are cut-offs, the lowest logit [N] that stayed."""
         if Variant.RANDOM not in variant:
             return logits.argmax(-1), None
-        kernels, settings, floors = self.device.kernels, self.settings(draws.rows), None
+        kernels, settings, cutoffs = self.device.kernels, self.settings(draws.rows), None
         if Variant.SHORTLIST in variant:
-            floors = kernels.floors(
+            cutoffs = kernels.cutoffs(
                 logits, settings, None if Variant.SORT in variant else SHORTLIST
             )
         keys = self.keys(draws.rows, draws.positions)
-        return kernels.draw(logits, settings, floors, keys), floors
+        return kernels.draw(logits, settings, cutoffs, keys), cutoffs
 
     def draw_draft(
         self, rows: Tensor, variant: Variant, ranked: Tensor, ids: Tensor, positions: Tensor

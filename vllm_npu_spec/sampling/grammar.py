@@ -12,10 +12,10 @@ from vllm_npu_spec.state.rows import Request
 
 class Grammar:
     def __init__(
-        self, device: Device, num_rows: int, num_slots: int, vocab: int, max_drafts: int
+        self, device: Device, num_rows: int, num_segments: int, vocab: int, max_drafts: int
     ) -> None:
         self.device, self.masks_per_request = device, max_drafts + 1
-        self.masks = device.zeros((num_slots * (max_drafts + 1), -(-vocab // 32)), torch.int32)
+        self.masks = device.zeros((num_segments * (max_drafts + 1), -(-vocab // 32)), torch.int32)
         self.structured = device.zeros((num_rows,), torch.bool)
         self._bits = device.upload((1 << np.arange(32)).astype(np.int32))
 
@@ -24,7 +24,7 @@ class Grammar:
         return params.structured_outputs is not None
 
     def admit(self, request: Request) -> None:
-        self.structured[request.row].fill_(self.applies(request.params))
+        self.structured[request.row].fill_(self.applies(request.sampling_params))
 
     def set_masks(
         self, draws: dict[str, range], ids: list[str], bitmask: np.ndarray | None

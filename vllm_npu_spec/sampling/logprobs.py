@@ -38,9 +38,9 @@ class Logprobs:
         return self.vocab if asked < 0 else min(asked, self.vocab)
 
     def admit(self, request: Request) -> None:
-        self.asking[request.row].fill_(self.applies(request.params))
+        self.asking[request.row].fill_(self.applies(request.sampling_params))
         row = self.named[request.row].zero_()
-        if ids := request.params.logprob_token_ids:
+        if ids := request.sampling_params.logprob_token_ids:
             self.device.copy_in(row[: len(ids)], np.array(ids) + 1)
 
     def _score(self, logits: Tensor, ids: Tensor, totals: Tensor, ranks: Tensor) -> Scores:

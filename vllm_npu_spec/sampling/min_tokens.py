@@ -21,7 +21,7 @@ class MinTokens:
         return params.min_tokens > 0
 
     def admit(self, request: Request) -> None:
-        params, row = request.params, self.stops[request.row]
+        params, row = request.sampling_params, self.stops[request.row]
         self.first_stop[request.row].fill_(min(request.prompt_len + params.min_tokens, 2**62))
         if self.applies(params):
             self.device.copy_in(row, np.isin(np.arange(len(row)), list(params.all_stop_token_ids)))

@@ -33,8 +33,10 @@ class Penalties:
 
     def admit(self, request: Request) -> None:
         copy_in, row = self.device.copy_in, request.row
-        copy_in(self.strengths[row], np.array(strengths(request.params), np.float32))
-        if self.applies(request.params):  # With neutral strengths, stale counts do no harm.
+        copy_in(self.strengths[row], np.array(strengths(request.sampling_params), np.float32))
+        if self.applies(
+            request.sampling_params
+        ):  # With neutral strengths, stale counts do no harm.
             prompt, output = np.split(request.prefill, [request.prompt_len])
             copy_in(self.in_prompt[row], np.bincount(prompt, minlength=self.vocab) > 0)
             copy_in(self.counts[row], np.bincount(output, minlength=self.vocab))

@@ -29,7 +29,11 @@ class Sampler:
         seed = f"{model.seed}/{config.parallel_config.data_parallel_index}"
         self.choice = Choice(device, num_rows, vocab, seed)
         self.grammar = Grammar(
-            device, num_rows, Decisions.of(config).most_slots, vocab, config.num_speculative_tokens
+            device,
+            num_rows,
+            Decisions.of(config).most_segments,
+            vocab,
+            config.num_speculative_tokens,
         )
         self.logprobs = Logprobs(device, num_rows, model)
         self.penalties = Penalties(device, num_rows, vocab)
@@ -48,10 +52,10 @@ class Sampler:
         """Fill the request's row, and return the variant that it needs."""
         for feature in (self.choice, self.grammar, self.logprobs, *self._processors):
             feature.admit(request)
-        variant = self.choice.needs(request.params)
-        if self.logprobs.applies(request.params):
+        variant = self.choice.needs(request.sampling_params)
+        if self.logprobs.applies(request.sampling_params):
             variant |= Variant.LOGPROBS
-        if any(each.applies(request.params) for each in (self.grammar, *self._processors)):
+        if any(each.applies(request.sampling_params) for each in (self.grammar, *self._processors)):
             variant |= Variant.PROCESSORS
         return variant
 
@@ -70,7 +74,7 @@ class Sampler:
     def commit(self, rows: Tensor, tokens: Tensor, kept: Tensor, following: Draws) -> None:
         """After acceptance, in a step with processors.
 
-        `kept` [N] marks the draws that became output. `following` is each slot's next draw.
+        `kept` [N] marks the draws that became output. `following` is each segment's next draw.
         """
         self.penalties.count(rows, tokens, kept)
         if self.thinking:
@@ -84,11 +88,11 @@ class Sampler:
             logits = reported = self.grammar.apply(logits, draws)
             for processor in self._processors:
                 logits = processor.apply(logits, draws)
-        tokens, floors = self.choice.draw(logits, draws, variant)
+        tokens, cutoffs = self.choice.draw(logits, draws, variant)
         if Variant.PROCESSORS in variant:
             tokens = self.grammar.fail_dead_ends(tokens, logits, draws)
         if Variant.LOGPROBS not in variant:
             return tokens, None
         if self.logprobs.processed:
-            reported = scale_and_cut(logits, self.choice.settings(draws.rows), floors)
+            reported = scale_and_cut(logits, self.choice.settings(draws.rows), cutoffs)
         return tokens, self.logprobs.of_draws(reported, tokens, draws.rows)

@@ -54,8 +54,8 @@ class ThinkingBudget:
 
     def admit(self, request: Request) -> None:
         budget, deadline, in_call = NEVER, NEVER, False
-        if self.applies(request.params):
-            budget = min(request.params.thinking_token_budget, NEVER)
+        if self.applies(request.sampling_params):
+            budget = min(request.sampling_params.thinking_token_budget, NEVER)
             opened, in_call = self._read_prefill(request)
             deadline = opened + budget
         self.budgets[request.row].fill_(budget)
@@ -94,7 +94,7 @@ class ThinkingBudget:
         return logits
 
     def commit(self, following: Draws) -> None:
-        """`following` has one draw for each slot: the one after its new token."""
+        """`following` has one draw for each segment: the one after its new token."""
         num_new = following.drafts_before + 1
         deadlines, in_call = self._advance(following, self._tails(following), num_new)
         self.deadlines.index_copy_(0, following.rows, deadlines)

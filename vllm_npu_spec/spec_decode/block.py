@@ -1,4 +1,4 @@
-"""Block drafters, DFlash and DSpark: one pass makes all drafts. B counts slots."""
+"""Block drafters, DFlash and DSpark: one pass makes all drafts. B counts segments."""
 
 import torch
 from torch import Tensor
@@ -81,25 +81,27 @@ class BlockProposer(Proposer):
         decisions = Decisions.of(config)
         # By k. A graph cannot upload a layout, so each batch takes the start of one of these.
         self._layouts = {
-            k: Layout.of([anchor_rows + k] * decisions.most_slots, rows.device.upload)
+            k: Layout.of([anchor_rows + k] * decisions.most_segments, rows.device.upload)
             for k in decisions.draft_counts
             if k
         }
 
     def propose(
-        self, batch: Batch, verified: Verified, drafting: Drafting, params: RoleParams
+        self, batch: Batch, verified: Verified, drafting: Drafting, graph_params: RoleParams
     ) -> Drafts:
         # Rejected tokens are stored too. The block overwrites them, and nothing past it is seen.
         state, computed, k = self.forward.state, verified.computed, drafting.num_drafts
-        context = state.metadata(batch, batch.layout, verified.start, batch.ends, params)
+        context = state.metadata(
+            batch, batch.layout, verified.start, batch.seq_len_bounds, graph_params
+        )
         self.model.store_context(torch.cat(verified.aux, -1), context)
         if not k:
             return Drafts.full([], computed)
 
         layout = self._layouts[k].head(batch.size)
         size = layout.host_lens[0]
-        ends = batch.ends.plus(size, more_slack=batch.k)
-        block = state.metadata(batch, layout, computed, ends, params)
+        ends = batch.seq_len_bounds.plus(size, more_slack=batch.k)
+        block = state.metadata(batch, layout, computed, ends, graph_params)
         tokens = self.forward.tokens(batch, block).where(layout.offset == 0, self._mask_token)
         hidden = self.forward(block, tokens).unflatten(0, (-1, size))[:, -k:].flatten(0, 1)
         positions = computed[:, None] + torch.arange(1, k + 1, device=computed.device)

@@ -56,20 +56,22 @@ class DraftModelProposer(Proposer):
         self.forward = Forward(self.model, "draft", config, rows)
 
     def propose(
-        self, batch: Batch, verified: Verified, drafting: Drafting, params: RoleParams
+        self, batch: Batch, verified: Verified, drafting: Drafting, graph_params: RoleParams
     ) -> Drafts:
         # One token more than the target saw: the new one, which may follow k accepted drafts.
-        ends = batch.ends.plus(1)
-        meta = self.forward.state.metadata(batch, batch.extended, verified.start, ends, params)
+        ends = batch.seq_len_bounds.plus(1)
+        meta = self.forward.state.metadata(
+            batch, batch.extended, verified.start, ends, graph_params
+        )
         hidden = self.forward(meta, self.forward.tokens(batch, meta))
-        hidden = hidden[batch.extended.starts[:-1] + verified.last + 1]
+        hidden = hidden[batch.extended.query_start_loc[:-1] + verified.last + 1]
 
         drafts, computed = list[Tensor](), verified.computed
         for step in range(drafting.num_drafts):
             if step:
                 later = ends.plus(step, more_slack=batch.k)
                 meta = self.forward.state.metadata(
-                    batch, batch.single, computed + step, later, params
+                    batch, batch.single, computed + step, later, graph_params
                 )
                 hidden = self.forward(meta, drafts[-1])
             drafts.append(self._pick(drafting, hidden, computed + (step + 1)))

@@ -43,23 +43,28 @@ class EagleProposer(Proposer):
         self.forward = Forward(self.model, "draft", config, rows)
 
     def propose(
-        self, batch: Batch, verified: Verified, drafting: Drafting, params: RoleParams
+        self, batch: Batch, verified: Verified, drafting: Drafting, graph_params: RoleParams
     ) -> Drafts:
         # The first pass covers all of the target's positions, so that the head's cache is whole
         # even when every draft was accepted. Rejected rows come later, and causality hides them.
         features = verified.hidden
         if verified.aux:
             features = self.model.combine_hidden_states(torch.cat(verified.aux, -1))
-        meta = self.forward.state.metadata(batch, batch.layout, verified.start, batch.ends, params)
+        meta = self.forward.state.metadata(
+            batch, batch.layout, verified.start, batch.seq_len_bounds, graph_params
+        )
         tokens = self.forward.tokens(batch, meta, ahead=1)
-        last = batch.layout.starts[:-1] + verified.last
+        last = batch.layout.query_start_loc[:-1] + verified.last
         output, features = (x[last] for x in self.forward(meta, tokens, hidden_states=features))
 
         drafts, computed, first_pass = list[Tensor](), verified.computed, (meta, last)
         for step in range(drafting.num_drafts):
             if step:
-                ends, start = batch.ends.plus(step, more_slack=batch.k), computed + (step - 1)
-                meta = self.forward.state.metadata(batch, batch.single, start, ends, params)
+                ends, start = (
+                    batch.seq_len_bounds.plus(step, more_slack=batch.k),
+                    computed + (step - 1),
+                )
+                meta = self.forward.state.metadata(batch, batch.single, start, ends, graph_params)
                 meta = replace(meta, first_pass=first_pass)
                 output, features = self.forward(meta, drafts[-1], hidden_states=features)
             head = self.output_layer(output, features)

@@ -22,12 +22,12 @@ class NgramProposer(Proposer):
         self.longest = config.speculative_config.prompt_lookup_max
 
     def propose(
-        self, batch: Batch, verified: Verified, drafting: Drafting, params: RoleParams
+        self, batch: Batch, verified: Verified, drafting: Drafting, graph_params: RoleParams
     ) -> Drafts:
         tokens, last, kernels = self.rows.tokens, verified.computed, self.rows.device.kernels
-        length, end = kernels.longest_match(tokens, batch.rows, last, self.longest)
+        length, end = kernels.longest_match(tokens, batch.idx_mapping, last, self.longest)
         # A match near the end runs out of text; carry on with the period that it shows.
         period = (last - end).clamp(min=1)[:, None]
         ahead = torch.arange(drafting.num_drafts, device=tokens.device) % period
-        drafts = lookup.read(tokens, batch.rows[:, None], end[:, None] + 1 + ahead)
+        drafts = lookup.read(tokens, batch.idx_mapping[:, None], end[:, None] + 1 + ahead)
         return Drafts(drafts, (length >= self.shortest) * drafting.num_drafts)

@@ -1,4 +1,4 @@
-"""What a proposer is given and what it returns. T counts tokens and B slots."""
+"""What a proposer is given and what it returns. T counts tokens and B segments."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class Drafting(NamedTuple):
         hidden: Tensor,
         positions: Tensor,
     ) -> Tensor:
-        """A draft for each row of `hidden`, where each slot has one row or several in a run."""
+        """A draft for each row of `hidden`, where each segment has one row or several in a run."""
         logits = processor(lm_head, hidden, skip_gather=True)
         return self.pick_from_logits(model, lm_head, logits, positions)
 
@@ -119,7 +119,7 @@ class Proposer(ABC):
 
     @abstractmethod
     def propose(
-        self, batch: Batch, verified: Verified, drafting: Drafting, params: RoleParams
+        self, batch: Batch, verified: Verified, drafting: Drafting, graph_params: RoleParams
     ) -> Drafts:
         """Runs inside the graph: no host reads.
 

@@ -16,7 +16,7 @@ class Request:
     """What the host knows of a request."""
 
     row: int
-    params: SamplingParams
+    sampling_params: SamplingParams
     prefill: np.ndarray  # the prompt and, after a preemption, the output so far
     prompt_len: int
     computed_bound: int  # exact during the prefill; later it counts unread drafts as accepted
@@ -49,12 +49,12 @@ class Rows:
         self.block_table = device.zeros((count, width), torch.int32)
 
     def admit(
-        self, params: SamplingParams, prefill: list[int], prompt_len: int, computed: int
+        self, sampling_params: SamplingParams, prefill: list[int], prompt_len: int, computed: int
     ) -> Request:
         request = Request(
-            self._free.pop(), params, np.array(prefill, np.int32), prompt_len, computed
+            self._free.pop(), sampling_params, np.array(prefill, np.int32), prompt_len, computed
         )
-        # A slot may reach past the prompt, and should not find the row's last owner there.
+        # A segment may reach past the prompt, and should not find the row's last owner there.
         padded = np.pad(request.prefill, (0, self.max_drafts + 2))
         self.device.copy_in(self.tokens[request.row, : len(padded)], padded)
         self.computed[request.row].fill_(computed)

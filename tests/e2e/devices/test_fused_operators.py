@@ -88,9 +88,9 @@ def test_mla_prefills_share_their_attention_calls(zoo, monkeypatch):
             seen.append(layout.host_lens)
             return among_new(query, key, value, layout, scale)
 
-        def history(query, key, value, query_lens, kv_lens, scale):
-            seen.append((query_lens, kv_lens))
-            return over_cached(query, key, value, query_lens, kv_lens, scale)
+        def history(query, key, value, query_lens, seq_lens, scale):
+            seen.append((query_lens, seq_lens))
+            return over_cached(query, key, value, query_lens, seq_lens, scale)
 
         monkeypatch.setattr(kernels, "causal_attention", causal)
         monkeypatch.setattr(kernels, "history_attention", history)

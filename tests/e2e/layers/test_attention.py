@@ -76,7 +76,7 @@ def test_sharded_attention_equals_unsharded(starts, k, world, latent, data):
     for rank in range(world):
         paging = Paging(BLOCK, 10_000, RehearsedShard(rank, world, board))
         cache = KVCache(*(torch.randn(12, BLOCK, 1, w).to(to, dtype) for w in widths))
-        slots = paging.slots(table, everything.owner, everything.offset)
+        slots = paging.slot_mapping(table, everything.segment, everything.offset)
         device.kernels.write_kv(torch.cat(keys).to(to), torch.cat(values).to(to), cache, slots)
         own = query[:, rank * HEADS : (rank + 1) * HEADS].to(to)
         meta = Metadata.derive(None, paging, table, layout, start, ends, len(starts), None)

@@ -133,8 +133,8 @@ def params_seen_in_capture(zoo, monkeypatch):
 
     def spy(self, *args):
         meta = metadata(self, *args)
-        if meta.span.params is not None:
-            seen[self] = meta.span.params
+        if meta.span.graph_params is not None:
+            seen[self] = meta.span.graph_params
         return meta
 
     monkeypatch.setattr(ModelState, "metadata", spy)

@@ -83,7 +83,7 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
                 for name, (text, drafts) in read_rows(worker).items():
                     if drafts := drafts[: max(0, MAX_LEN - len(text))]:
                         assert_drafts_are_drawn(
-                            text, drafts, drafter, worker.runner.requests[name].params
+                            text, drafts, drafter, worker.runner.requests[name].sampling_params
                         )
                         ridden += 1
         for _ in range(3):  # The step in flight, and the notice of the last finished requests.

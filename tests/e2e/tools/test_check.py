@@ -147,9 +147,9 @@ def test_one_key_too_many_is_caught(tmp_path):
     source = (
         "plan = AscendAttention.__init__\n"
         "def late(self, span, mask):\n"
-        "    if span.kv_bounds.slack:\n"
-        "        lens = torch.minimum(span.kv_lens + 1, span.kv_bounds.device())\n"
-        "        span = Span(**vars(span) | {'kv_lens': lens})\n"
+        "    if span.seq_len_bounds.slack:\n"
+        "        lens = torch.minimum(span.seq_lens + 1, span.seq_len_bounds.device())\n"
+        "        span = Span(**vars(span) | {'seq_lens': lens})\n"
         "    plan(self, span, mask)\n"
         "AscendAttention.__init__ = late\n"
     )
@@ -197,7 +197,7 @@ def test_stale_draft_lengths_are_caught_though_the_text_is_right(tmp_path):
         "capture = AclGraph.capture\n"
         "def stale(self, work):\n"
         "    result = capture(self, work)\n"
-        "    for task in self.params['draft'].tasks:\n"
+        "    for task in self.graph_params['draft'].tasks:\n"
         "        task.lengths = lambda frozen=task.lengths(): frozen\n"
         "    return result\n"
         "AclGraph.capture = stale\n"

@@ -40,26 +40,26 @@ def assert_close(actual, expected, dtype):
 
 
 PAGED = {
-    "decode": dict(lens=[1, 1], kv_lens=[70, 1], heads=4, kv_heads=2),
-    "verify": dict(lens=[4, 4], kv_lens=[131, 4], heads=4, kv_heads=2),
-    "odd_head": dict(lens=[3], kv_lens=[40], widths=(24, 24), page=32),
-    "narrow_values": dict(lens=[2], kv_lens=[20], widths=(32, 16)),
-    "window": dict(lens=[4, 2], kv_lens=[150, 5], window=70),
-    "padding": dict(lens=[2, 2], kv_lens=[0, 18]),
-    "non_causal": dict(lens=[4, 4, 4], kv_lens=[70, 0, 2], causal=False),
-    "mla": dict(lens=[4, 1], kv_lens=[90, 7], widths=(48, 8), mla=True),
-    "mla_non_causal": dict(lens=[2, 2], kv_lens=[0, 66], widths=(32, 16), mla=True, causal=False),
+    "decode": dict(lens=[1, 1], seq_lens=[70, 1], heads=4, kv_heads=2),
+    "verify": dict(lens=[4, 4], seq_lens=[131, 4], heads=4, kv_heads=2),
+    "odd_head": dict(lens=[3], seq_lens=[40], widths=(24, 24), page=32),
+    "narrow_values": dict(lens=[2], seq_lens=[20], widths=(32, 16)),
+    "window": dict(lens=[4, 2], seq_lens=[150, 5], window=70),
+    "padding": dict(lens=[2, 2], seq_lens=[0, 18]),
+    "non_causal": dict(lens=[4, 4, 4], seq_lens=[70, 0, 2], causal=False),
+    "mla": dict(lens=[4, 1], seq_lens=[90, 7], widths=(48, 8), mla=True),
+    "mla_non_causal": dict(lens=[2, 2], seq_lens=[0, 66], widths=(32, 16), mla=True, causal=False),
 }
 PREFILLS = {
-    "mixed": dict(lens=[1, 45, 4, 23], kv_lens=[9, 70, 33, 23], heads=3),
-    "window": dict(lens=[40], kv_lens=[75], window=3),
+    "mixed": dict(lens=[1, 45, 4, 23], seq_lens=[9, 70, 33, 23], heads=3),
+    "window": dict(lens=[40], seq_lens=[75], window=3),
 }
 
 
 def paged_call(
-    dtype, lens, kv_lens, heads=2, kv_heads=1, widths=(16, 16), mla=False, window=None, **more
+    dtype, lens, seq_lens, heads=2, kv_heads=1, widths=(16, 16), mla=False, window=None, **more
 ):
-    span, cache = paged(lens, kv_lens, kv_heads, widths, dtype, DEVICE, **more)
+    span, cache = paged(lens, seq_lens, kv_heads, widths, dtype, DEVICE, **more)
     query = randn(heads, sum(lens), widths[0], dtype=dtype).transpose(0, 1)
     rope = randn(sum(lens), heads, widths[1], dtype=dtype) if mla else None
     return span, (query, cache, 0.3), dict(query_rope=rope, window=window)
@@ -99,7 +99,7 @@ def test_a_small_verification_splits_into_the_workspace(with_lse):
 
     for scratch in params.tasks:
         scratch.fill_(torch.nan)
-    span.kv_lens.fill_(5)  # The plan holds no lengths, and needs no clean scratch.
+    span.seq_lens.fill_(5)  # The plan holds no lengths, and needs no clean scratch.
     expected = REFERENCE.plan_attention(span)(*args)[0]
     assert_close(attend(*args, with_lse=with_lse)[0], expected, torch.float16)
 

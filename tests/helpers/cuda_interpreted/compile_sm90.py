@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.helpers.cuda_interpreted.inputs import layout_of, paged
 from vllm_npu_spec.devices.cuda.kernels import CudaKernels
-from vllm_npu_spec.ops.sampling import Settings
+from vllm_npu_spec.ops.sampling import DrawParams
 
 CUDA = CudaKernels(processors=132)
 SHARED_BYTES = 99 << 10  # the least that a block may have on any card since Ampere
@@ -83,7 +83,7 @@ def test_experts(compiled):
 
 
 def test_sampling(compiled):
-    logits, settings = empty(4, 128256), Settings(*torch.empty(4, 4).unbind(1))
-    for floors in CUDA.floors(logits, settings, None), None:
-        CUDA.draw(logits, settings, floors, empty(4, dtype=torch.int64))
-    assert compiled == {"_floors", "_draw"}
+    logits, settings = empty(4, 128256), DrawParams(*torch.empty(4, 4).unbind(1))
+    for cutoffs in CUDA.cutoffs(logits, settings, None), None:
+        CUDA.draw(logits, settings, cutoffs, empty(4, dtype=torch.int64))
+    assert compiled == {"_cutoffs", "_draw"}

@@ -10,17 +10,17 @@ def layout_of(lens, device):
     return Layout.of(lens, lambda array: torch.from_numpy(array).to(device))
 
 
-def paged(lens, kv_lens, kv_heads, widths, dtype, device, causal=True, page=16):
+def paged(lens, seq_lens, kv_heads, widths, dtype, device, causal=True, page=16):
     """A span over shuffled pages, with NaN wherever no request has a key."""
-    requests, blocks = len(lens), max(kv_lens) // page + 2
+    requests, blocks = len(lens), max(seq_lens) // page + 2
     table = (torch.randperm(requests * blocks) + 1).view(requests, blocks).int()
     shape = 1 + requests * blocks, page, kv_heads
     cache = [torch.full((*shape, width), torch.nan, dtype=dtype) for width in widths]
-    for row, length in zip(table, kv_lens, strict=True):
+    for row, length in zip(table, seq_lens, strict=True):
         at = torch.arange(length)
         for pages in cache:
             pages[row[at // page], at % page] = torch.randn(length, *pages.shape[2:]).to(dtype)
-    exact = torch.tensor(kv_lens, dtype=torch.int32, device=device)
+    exact = torch.tensor(seq_lens, dtype=torch.int32, device=device)
     # Useless bounds: no kernel here may depend on them.
     bounds = Bounds(np.zeros(requests, np.int64), torch.zeros(requests, dtype=torch.int64), 0)
     span = Span(layout_of(lens, device), table.to(device), exact, bounds, None, causal)

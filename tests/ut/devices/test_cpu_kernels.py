@@ -89,10 +89,10 @@ def test_write_kv_skips_padding_and_makes_finite_what_attention_mixes(cpu, width
     assert [bool(x.isfinite().all()) for x in caches[0]] == [width == 8, width == 12]
 
 
-def span_of(lens, kv_lens, causal):
+def span_of(lens, seq_lens, causal):
     table = (torch.randperm(12 * len(lens)).view(len(lens), 12) + 1).int()
     layout = Layout.of(lens, lambda array: torch.from_numpy(np.array(array)))
-    return Span(layout, table, torch.tensor(kv_lens, dtype=torch.int32), None, None, causal)
+    return Span(layout, table, torch.tensor(seq_lens, dtype=torch.int32), None, None, causal)
 
 
 @pytest.mark.parametrize(

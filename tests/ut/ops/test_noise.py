@@ -5,14 +5,14 @@ import torch
 
 from vllm_npu_spec.ops import noise, sampling
 
-# Two in one block, two at one offset in different blocks, and one in the last, short block.
+# Two in one bucket, two at one offset in different buckets, and one in the last, short bucket.
 TOKENS = torch.tensor([3, 77, 131, 200, 255, 258])
 LOGITS = torch.tensor([2.0, 1.0, 0.0, -1.0, -3.0, 0.5])
 COUNT = 30_000
 
 
 def settings_of(count, *values):
-    return sampling.Settings(*torch.tensor([values] * count, dtype=torch.float32).unbind(1))
+    return sampling.DrawParams(*torch.tensor([values] * count, dtype=torch.float32).unbind(1))
 
 
 def draw(seeds, positions):
@@ -46,8 +46,8 @@ def test_a_shortlist_and_a_drafters_candidates_give_what_the_whole_row_gives(val
         settings_of(200, *values),
         torch.arange(200),
     )
-    floors = sampling.floors(logits, settings, None)
-    kept = logits >= floors[:, None]
-    assert torch.equal(logits >= sampling.floors(logits, settings, 128)[:, None], kept)
+    cutoffs = sampling.cutoffs(logits, settings, None)
+    kept = logits >= cutoffs[:, None]
+    assert torch.equal(logits >= sampling.cutoffs(logits, settings, 128)[:, None], kept)
     among = sampling.draw_among(*logits.topk(64), settings, True, keys)
-    assert torch.equal(among, sampling.draw(logits, settings, floors, keys))
+    assert torch.equal(among, sampling.draw(logits, settings, cutoffs, keys))

@@ -13,7 +13,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunn
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from vllm_npu_spec.adapter.connectors.marks import Marks
-from vllm_npu_spec.adapter.connectors.terms import terms_of
+from vllm_npu_spec.adapter.connectors.requirements import peer_requirements
 from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.log import logger
 
@@ -28,16 +28,18 @@ def connect(
     """A connector wants one tensor a layer, so each paged tensor is shown as a layer of its own."""
     whole = config.parallel_config.decode_context_parallel_size == 1
     alike = all(layer.pages.replicated for layer in cache.layers.values() if layer.pages)
-    terms = terms_of(config, cache.device, cache.nbytes(1), drafter_caches, whole and alike)
-    logger.info("KV transfers need a peer with %s.", terms)
+    requirements = peer_requirements(
+        config, cache.device, cache.nbytes(1), drafter_caches, whole and alike
+    )
+    logger.info("KV transfers need a peer with %s.", requirements)
     shard = 0 if whole and alike else get_tp_group().rank_in_group
     marks = Marks(config, cache.device, planned.num_blocks, shard)
 
     # Connectors pair the two sides' tensors by name, and report one that finds no partner. So
-    # with the terms in the names, servers that disagree move nothing, and the log says why.
+    # with the requirements in the names, servers that disagree move nothing, and the log says why.
     # Each view is [blocks, heads, tokens, width], without the spare blocks.
     views = {
-        f"{name} (both servers need {terms})": pages[: planned.num_blocks].transpose(1, 2)
+        f"{name} (both servers need {requirements})": pages[: planned.num_blocks].transpose(1, 2)
         for name, pages in (cache.named_pages() | {MARKS: marks.pages}).items()
     }
     specs = {

@@ -37,7 +37,7 @@ def dense_attention(
     key: Tensor,
     value: Tensor,
     query_lens: tuple[int, ...],
-    kv_lens: tuple[int, ...],
+    seq_lens: tuple[int, ...],
     scale: float,
     mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
@@ -48,7 +48,7 @@ def dense_attention(
         value.contiguous(),
         atten_mask=mask,
         actual_seq_qlen=list(accumulate(query_lens)),
-        actual_seq_kvlen=list(accumulate(kv_lens)),
+        actual_seq_kvlen=list(accumulate(seq_lens)),
         num_query_heads=query.shape[1],
         num_key_value_heads=key.shape[1],
         softmax_scale=scale,
@@ -62,21 +62,21 @@ def dense_attention(
 class AscendAttention(PagedAttention):
     def __init__(self, span: Span, mask: Tensor) -> None:
         super().__init__(span)
-        layout, slack = span.layout, span.kv_bounds.slack
+        layout, slack = span.layout, span.seq_len_bounds.slack
         assert span.causal or not slack, "slack rows rest on the causal mask"
         rows = np.array(layout.host_lens) + slack
         self._mask = mask if span.causal else None
         self._row_ends: list[int] = rows.cumsum().tolist()
         # A request with fewer keys than rows would have rows that see nothing.
         least = rows if span.causal else 0
-        self._kv_lens = lambda: np.maximum(span.kv_bounds.host(), least).tolist()
+        self._kv_lens = lambda: np.maximum(span.seq_len_bounds.host(), least).tolist()
         self._places: Tensor | None = None  # [T]: each query's row
         if slack:
-            bounds = torch.maximum(span.kv_bounds.device(), layout.lens + slack)
+            bounds = torch.maximum(span.seq_len_bounds.device(), layout.lens + slack)
             # A length outside its slack stays within the rows, and raises when the step is read.
-            skipped = (slack - (bounds - span.kv_lens)).clamp(0, slack)
-            first_rows = layout.starts[:-1] + skipped
-            self._places = first_rows[layout.owner] + layout.owner * slack + layout.offset
+            skipped = (slack - (bounds - span.seq_lens)).clamp(0, slack)
+            first_rows = layout.query_start_loc[:-1] + skipped
+            self._places = first_rows[layout.segment] + layout.segment * slack + layout.offset
 
     def __call__(
         self,
@@ -137,10 +137,10 @@ class AscendAttention(PagedAttention):
     def _attend(
         self, tensors: tuple[Tensor, Tensor, Tensor], width: int, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
-        params, query = self.span.params, tensors[0]
-        if params is None:
+        graph_params, query = self.span.graph_params, tensors[0]
+        if graph_params is None:
             return fused_attention(*tensors, actual_seq_kvlen=self._kv_lens(), **options)
-        take = partial(params.workspace.take, device=query.device)
+        take = partial(graph_params.workspace.take, device=query.device)
         rows, heads = query.shape[:2]
         leading = (heads, rows) if options["input_layout"] == "TND_NTD" else (rows, heads)
         out = take("out", (*leading, width), query.dtype)
@@ -151,23 +151,23 @@ class AscendAttention(PagedAttention):
         )
         workspace = take("workspace", largest.shape, largest.dtype)
 
-        def launch(kv_lens: list[int]) -> None:
+        def launch(seq_lens: list[int]) -> None:
             fused_attention.out(
-                *tensors, actual_seq_kvlen=kv_lens, workspace=workspace, out=[out, lse], **options
+                *tensors, actual_seq_kvlen=seq_lens, workspace=workspace, out=[out, lse], **options
             )
 
-        if params.warm_up:
+        if graph_params.warm_up:
             launch(self._kv_lens())
         else:
-            params.tasks.append(Task(launch, self._kv_lens))
+            graph_params.tasks.append(Task(launch, self._kv_lens))
         return out, lse
 
     def _spread(self, name: str, query: Tensor) -> Tensor:
         """Put the queries in their rows. A task pins its tensors, so layers share one."""
-        params, shape = self.span.params, (self._row_ends[-1], *query.shape[1:])
-        if params is not None:
-            rows = params.workspace.take(name, shape, query.dtype, query.device)
-            if params.warm_up:  # No query is ever put in some of the rows.
+        graph_params, shape = self.span.graph_params, (self._row_ends[-1], *query.shape[1:])
+        if graph_params is not None:
+            rows = graph_params.workspace.take(name, shape, query.dtype, query.device)
+            if graph_params.warm_up:  # No query is ever put in some of the rows.
                 rows.zero_()
         elif self._places is not None:
             rows = query.new_zeros(shape)
@@ -180,7 +180,7 @@ class AscendAttention(PagedAttention):
     def _pick(self, rows: Tensor) -> Tensor:
         if self._places is not None:
             return rows.index_select(0, self._places)
-        return rows if self.span.params is None else rows.clone()
+        return rows if self.span.graph_params is None else rows.clone()
 
 
 class FusedAttention(AscendAttention):

@@ -38,7 +38,7 @@ class AscendDeltaRule(DeltaRule):
 
     def _places(self, chosen: Tensor) -> Tensor:
         """[tokens of the decodes] int32: the request's place if `chosen`, else the scratch one."""
-        own = self.decode_places.index_select(0, self.layout.owner[: self.decode_tokens])
+        own = self.decode_places.index_select(0, self.layout.segment[: self.decode_tokens])
         return torch.where(chosen, own, self.scratch).int()
 
     def verify(self, states: Tensor, inputs: DeltaInputs) -> Tensor:
@@ -60,8 +60,8 @@ class AscendDeltaRule(DeltaRule):
         if not self._verified:
             return
         decodes, accepted = self.layout.head(self.num_decodes), last[: self.num_decodes]
-        places = self._places(decodes.offset + 1 == accepted.index_select(0, decodes.owner))[:-1]
-        lens = decodes.starts[1:].clamp(max=len(places)) - decodes.starts[:-1]
+        places = self._places(decodes.offset + 1 == accepted.index_select(0, decodes.segment))[:-1]
+        lens = decodes.query_start_loc[1:].clamp(max=len(places)) - decodes.query_start_loc[:-1]
         start = accepted.clamp(min=1).int()
         while self._verified:
             states, inputs = self._verified.pop()

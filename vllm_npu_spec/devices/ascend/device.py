@@ -66,9 +66,9 @@ class AscendDevice(Accelerator):
     def use_fused(self, fused: bool) -> None:
         self.kernels.fused = fused
 
-    def spare_blocks(self, slots: int, reread: int) -> int:
+    def spare_blocks(self, segments: int, reread: int) -> int:
         """Attention wants as many blocks as its lengths add up to, with padding and slack."""
-        return 2 * slots + reread
+        return 2 * segments + reread
 
     def open(self, index: int) -> None:
         self.load()

@@ -45,10 +45,10 @@ def grouped_linear(weight: Tensor) -> GroupedLinear:
 
 
 @dataclass(frozen=True)
-class Share:
+class LocalExperts:
     """This rank's experts, and the way of tokens to them and back."""
 
-    local: range
+    ids: range
     total: int
     fused: bool
 
@@ -67,12 +67,12 @@ class Share:
             expert_tokens_num_type=1,
             expert_tokens_num_flag=True,
             quant_mode=1 if quantize else -1,
-            active_expert_range=[self.local.start, self.local.stop],
+            active_expert_range=[self.ids.start, self.ids.stop],
         )
 
     def combine(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
         weights = weights.to(rows.dtype)
-        if len(self.local) < self.total:
+        if len(self.ids) < self.total:
             remote = places < 0
             if self.fused:  # CANN's kernel reads no row of weight 0, though no page promises it.
                 weights = weights.masked_fill(remote.view(weights.shape), 0)
@@ -85,10 +85,10 @@ class Share:
         return torch_npu.npu_moe_token_unpermute(rows, places, probs=weights)
 
 
-def grouped_experts(gate_up: GroupedLinear, down: GroupedLinear, share: Share) -> Experts:
+def grouped_experts(gate_up: GroupedLinear, down: GroupedLinear, local: LocalExperts) -> Experts:
     def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        rows, places, counts, _ = share.sort(x, ids)
+        rows, places, counts, _ = local.sort(x, ids)
         rows = down(torch_npu.npu_swiglu(gate_up(rows, counts)), counts)
-        return share.combine(rows, places, weights)
+        return local.combine(rows, places, weights)
 
     return run

@@ -37,18 +37,18 @@ class Task:
 
 
 class AclGraph(Graph):
-    def __init__(self, params: RoleParams, pool: Any, update_stream: Any) -> None:
-        super().__init__(params)
+    def __init__(self, graph_params: RoleParams, pool: Any, update_stream: Any) -> None:
+        super().__init__(graph_params)
         self._graph, self._pool, self._update_stream = npu.NPUGraph(), pool, update_stream
         self._replay_blocks = os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1"
 
     def capture(self, work: Callable[[RoleParams], Result]) -> Result:
         # Operators and collectives set themselves up on first use. Allocated now, the workspaces
         # also stay out of the graphs' pool, where other operators' results would overwrite them.
-        work({role: replace(each, warm_up=True) for role, each in self.params.items()})
+        work({role: replace(each, warm_up=True) for role, each in self.graph_params.items()})
         with npu.graph(self._graph, pool=self._pool):
-            result = work(self.params)
-        self._tasks: list[Task] = [task for role in ROLES for task in self.params[role].tasks]
+            result = work(self.graph_params)
+        self._tasks: list[Task] = [task for role in ROLES for task in self.graph_params[role].tasks]
         return result
 
     def replay(self) -> None:

@@ -5,7 +5,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_npu_spec.devices.ascend import int4
-from vllm_npu_spec.devices.ascend.experts import Share, grouped_experts
+from vllm_npu_spec.devices.ascend.experts import LocalExperts, grouped_experts
 from vllm_npu_spec.devices.ascend.limits import MAX_FUSED_GATE_UP
 from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput
 from vllm_npu_spec.ops.kernels import Experts, Int8Norm, Linear
@@ -130,19 +130,19 @@ class GroupedInt4(GroupedInt8):
         return self.scale[:, None]
 
 
-def pack_experts(gate_up: Int8Weight, down: Int8Weight, share: Share) -> Experts:
+def pack_experts(gate_up: Int8Weight, down: Int8Weight, local: LocalExperts) -> Experts:
     first, second = (
         (GroupedInt4 if weight.packed else GroupedInt8)(weight)
         for weight in map(int4.widen_if_unfit, (gate_up, down))
     )
     # The matmul with SwiGLU takes 4-bit weights for four times their size, and goes out of bounds.
     can_fuse = not isinstance(first, GroupedInt4) and gate_up.scale.shape[1] <= MAX_FUSED_GATE_UP
-    if not (share.fused and can_fuse):
-        return grouped_experts(first, second, share)
+    if not (local.fused and can_fuse):
+        return grouped_experts(first, second, local)
 
     def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        rows, places, counts, steps = share.sort(x, ids, quantize=True)
+        rows, places, counts, steps = local.sort(x, ids, quantize=True)
         rows = second.multiply(first.gated(Quantized(rows, steps, x.dtype), counts), counts)
-        return share.combine(rows, places, weights)
+        return local.combine(rows, places, weights)
 
     return run

@@ -13,7 +13,12 @@ from vllm_npu_spec.devices.ascend.attention import (
     merge,
 )
 from vllm_npu_spec.devices.ascend.delta import AscendDeltaRule
-from vllm_npu_spec.devices.ascend.experts import Share, fused_route, grouped_experts, grouped_linear
+from vllm_npu_spec.devices.ascend.experts import (
+    LocalExperts,
+    fused_route,
+    grouped_experts,
+    grouped_linear,
+)
 from vllm_npu_spec.devices.ascend.latents import FusedLatents
 from vllm_npu_spec.devices.ascend.sparse import AscendSparse, FusedSparse
 from vllm_npu_spec.ops.block import BlockAttention, SplitBlock
@@ -42,17 +47,17 @@ class AscendKernels(Kernels):
     def plan_sparse(self, span: Span) -> SparseAttention:
         return (FusedSparse if self.fused else AscendSparse)(span)
 
-    def plan_latents(self, positions: Tensor, slots: Tensor, table: Tensor) -> Latents:
-        return (FusedLatents if self.fused else Latents)(self, positions, slots, table)
+    def plan_latents(self, positions: Tensor, slot_mapping: Tensor, table: Tensor) -> Latents:
+        return (FusedLatents if self.fused else Latents)(self, positions, slot_mapping, table)
 
     def plan_delta(self, layout: Layout, decodes: int, places: Tensor, scratch: int) -> DeltaRule:
         return (AscendDeltaRule if self.fused else DeltaRule)(layout, decodes, places, scratch)
 
-    def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+    def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slot_mapping: Tensor) -> None:
         # The operator adds its mask to the scores, so a NaN in a hidden key spreads too. Slack rows
         # also reach past a request's keys, into what a block's last owner left.
         key, value = (finite(x).contiguous() for x in (key, value))
-        torch_npu.npu_scatter_pa_kv_cache(key, value, *cache, slots, cache_mode="Norm")
+        torch_npu.npu_scatter_pa_kv_cache(key, value, *cache, slot_mapping, cache_mode="Norm")
 
     def causal_attention(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float
@@ -66,10 +71,10 @@ class AscendKernels(Kernels):
         key: Tensor,
         value: Tensor,
         query_lens: tuple[int, ...],
-        kv_lens: tuple[int, ...],
+        seq_lens: tuple[int, ...],
         scale: float,
     ) -> Attended:
-        return dense_attention(query, key, value, query_lens, kv_lens, scale, None)
+        return dense_attention(query, key, value, query_lens, seq_lens, scale, None)
 
     def merge_attention(self, a: Attended, b: Attended) -> Attended:
         return merge(a, b) if self.fused else super().merge_attention(a, b)
@@ -103,8 +108,8 @@ class AscendKernels(Kernels):
         return fused_route(logits, routing) or super().route(logits, routing)
 
     def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
-        share = Share(range(first, first + len(down)), total, self.fused)
-        return grouped_experts(grouped_linear(gate_up), grouped_linear(down), share)
+        local = LocalExperts(range(first, first + len(down)), total, self.fused)
+        return grouped_experts(grouped_linear(gate_up), grouped_linear(down), local)
 
     def pack_int8_norm(
         self, weight: Tensor, eps: float, static: StaticInput | None
@@ -114,5 +119,5 @@ class AscendKernels(Kernels):
     def pack_int8_experts(
         self, gate_up: Int8Weight, down: Int8Weight, first: int, total: int
     ) -> Experts:
-        share = Share(range(first, first + len(down.values)), total, self.fused)
-        return int8.pack_experts(gate_up, down, share)
+        local = LocalExperts(range(first, first + len(down.values)), total, self.fused)
+        return int8.pack_experts(gate_up, down, local)

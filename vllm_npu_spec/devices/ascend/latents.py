@@ -8,8 +8,10 @@ from vllm_npu_spec.ops.span import KVCache
 
 
 class FusedLatents(Latents):
-    def __init__(self, kernels: Kernels, positions: Tensor, slots: Tensor, table: Tensor) -> None:
-        super().__init__(kernels, positions, slots.long(), table)
+    def __init__(
+        self, kernels: Kernels, positions: Tensor, slot_mapping: Tensor, table: Tensor
+    ) -> None:
+        super().__init__(kernels, positions, slot_mapping.long(), table)
         halves = table.index_select(0, positions).chunk(2, -1)
         self._angles = [half.repeat(1, 2) for half in halves]  # cos and sin, [T, rotary] each
 
@@ -28,6 +30,14 @@ class FusedLatents(Latents):
         finite = compressed.nan_to_num(0, 0, 0).contiguous()
         kv, cos, sin = (x[None, None] for x in (finite, *self._angles))
         torch_npu.npu_kv_rmsnorm_rope_cache(
-            kv, weight, cos, sin, self.slots, cache.value, cache.key, epsilon=eps, cache_mode="PA"
+            kv,
+            weight,
+            cos,
+            sin,
+            self.slot_mapping,
+            cache.value,
+            cache.key,
+            epsilon=eps,
+            cache_mode="PA",
         )
         return self._rotate(query)

@@ -117,7 +117,7 @@ def attend_pages(
     values: np.ndarray,
     block_table: np.ndarray,
     starts: np.ndarray,
-    kv_lens: np.ndarray,
+    seq_lens: np.ndarray,
     scale: np.float32,
     causal: int,
     window: int,
@@ -126,7 +126,7 @@ def attend_pages(
     group = query.shape[1] // kv_heads
     panels = [
         (request, first)
-        for request in range(len(kv_lens))
+        for request in range(len(seq_lens))
         for first in range(0, (starts[request + 1] - starts[request]) * group, LANES)
     ]
     # Head by head, so that each thread's share has long and short requests alike.
@@ -143,7 +143,7 @@ def attend_pages(
             values[:, :, head],
             block_table[request],
             first,
-            kv_lens[request],
+            seq_lens[request],
             scale,
             causal,
             window,
@@ -165,7 +165,7 @@ class CpuAttention(PagedAttention):
         with_lse: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         span = self.span
-        pages = *cache, span.block_table, span.layout.starts, span.kv_lens
+        pages = *cache, span.block_table, span.layout.query_start_loc, span.seq_lens
         if query.dtype != torch.float32:
             return _in_half_precision(query, query_rope, *pages, scale, span.causal, window)
         width = (cache.value if query_rope is None else cache.key).shape[-1]

@@ -143,14 +143,14 @@ def move_to_pool(buffers: list[Buffer], pool: Pool) -> None:
 
 
 class CpuGraph(Graph):
-    def __init__(self, params: RoleParams, pool: Pool) -> None:
-        super().__init__(params)
+    def __init__(self, graph_params: RoleParams, pool: Pool) -> None:
+        super().__init__(graph_params)
         self._pool = pool
         self._bound: list[Callable[[], object]] | None = None
 
     def capture(self, work: Callable[[RoleParams], Result]) -> Result:
         with NoHostMethods(), Recorder() as recorder:
-            result = work(self.params)
+            result = work(self.graph_params)
         for tensor in tensors_in(result):
             if buffer := recorder.buffers.get(tensor.untyped_storage()):
                 buffer.first_call = None

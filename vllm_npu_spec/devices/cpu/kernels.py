@@ -11,7 +11,7 @@ from vllm_npu_spec.devices.cpu.sparse import CpuSparse
 from vllm_npu_spec.ops import reference
 from vllm_npu_spec.ops.kernels import Experts, Kernels, Linear
 from vllm_npu_spec.ops.paged import PagedAttention
-from vllm_npu_spec.ops.sampling import Settings
+from vllm_npu_spec.ops.sampling import DrawParams
 from vllm_npu_spec.ops.span import KVCache, Span
 from vllm_npu_spec.ops.sparse import SparseAttention
 
@@ -45,12 +45,12 @@ class CpuKernels(Kernels):
     def plan_sparse(self, span: Span) -> SparseAttention:
         return CpuSparse(span)
 
-    def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+    def write_kv(self, key: Tensor, value: Tensor, cache: KVCache, slot_mapping: Tensor) -> None:
         if _suits_rowwise(key, value):
-            rowwise.write_pages(cache.key, key, slots, int(cache.is_latent))
-            rowwise.write_pages(cache.value, value, slots, int(not cache.is_latent))
+            rowwise.write_pages(cache.key, key, slot_mapping, int(cache.is_latent))
+            rowwise.write_pages(cache.value, value, slot_mapping, int(not cache.is_latent))
         else:
-            _write_kv(key, value, *cache, slots)
+            _write_kv(key, value, *cache, slot_mapping)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if not _suits_rowwise(x, weight):
@@ -93,15 +93,17 @@ class CpuKernels(Kernels):
     def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
         return lambda x, weights, ids: _experts(x, weights, ids, gate_up, down, first)
 
-    def floors(self, logits: Tensor, settings: Settings, shortlist: int | None) -> Tensor:
-        return sampling.find_floors(logits.float(), *settings)
+    def cutoffs(self, logits: Tensor, settings: DrawParams, shortlist: int | None) -> Tensor:
+        return sampling.find_cutoffs(logits.float(), *settings)
 
     def draw(
-        self, logits: Tensor, settings: Settings, floors: Tensor | None, keys: Tensor
+        self, logits: Tensor, settings: DrawParams, cutoffs: Tensor | None, keys: Tensor
     ) -> Tensor:
-        if floors is None:
-            floors = torch.full_like(settings.temperature, -torch.inf)
-        return sampling.draw_tokens(logits.float().contiguous(), settings.temperature, floors, keys)
+        if cutoffs is None:
+            cutoffs = torch.full_like(settings.temperature, -torch.inf)
+        return sampling.draw_tokens(
+            logits.float().contiguous(), settings.temperature, cutoffs, keys
+        )
 
     def longest_match(
         self, tokens: Tensor, rows: Tensor, last: Tensor, most: int

@@ -85,8 +85,8 @@ def rope(
 
 
 @compiled_op(f"{PAGES}, f4[:, :, :], i4[:], i8")
-def write_pages(pages: np.ndarray, x: np.ndarray, slots: np.ndarray, finite: int) -> None:
-    for row, slot in enumerate(slots):
+def write_pages(pages: np.ndarray, x: np.ndarray, slot_mapping: np.ndarray, finite: int) -> None:
+    for row, slot in enumerate(slot_mapping):
         assert slot < pages.shape[0] * pages.shape[1], "a slot is outside the cache"
         if slot >= 0:
             entry = pages[slot // pages.shape[1], slot % pages.shape[1]]

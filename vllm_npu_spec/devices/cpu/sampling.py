@@ -9,28 +9,28 @@ from vllm_npu_spec.devices.cpu.ops import as_op, compiled_op, match_torch_thread
 from vllm_npu_spec.devices.cpu.rowwise import exp
 from vllm_npu_spec.ops import sampling
 from vllm_npu_spec.ops.noise import MASK, MULTIPLIERS, STRIDE
-from vllm_npu_spec.ops.sampling import BLOCK
+from vllm_npu_spec.ops.sampling import BUCKET
 
 
 @as_op
-def find_floors(
+def find_cutoffs(
     logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor
 ) -> Tensor:
-    floors = np.full(len(logits), -np.inf, np.float32)
+    cutoffs = np.full(len(logits), -np.inf, np.float32)
     for index in torch.nonzero((min_p > 0) | (top_k < logits.shape[1]) | (top_p < 1))[:, 0]:
         row, count, mass = logits[index].numpy(), int(top_k[index]), float(top_p[index])
         peak, divisor = row.max(), float(temperature[index]) or 1
         if not np.isfinite(peak):
             continue
-        floor = peak + divisor * float(min_p[index].log())
+        cutoff = peak + divisor * float(min_p[index].log())
         if count < len(row):
-            floor = max(floor, np.partition(row, -count)[-count])
+            cutoff = max(cutoff, np.partition(row, -count)[-count])
         if mass < 1:
-            kept = np.sort(row[row >= floor])
+            kept = np.sort(row[row >= cutoff])
             below = np.exp((kept - peak) / divisor).cumsum(dtype=np.float64)
-            floor = kept[below[:-1].searchsorted((1 - mass) * below[-1], "right")]
-        floors[index] = floor
-    return torch.from_numpy(floors)
+            cutoff = kept[below[:-1].searchsorted((1 - mass) * below[-1], "right")]
+        cutoffs[index] = cutoff
+    return torch.from_numpy(cutoffs)
 
 
 @njit(error_model="numpy")
@@ -43,38 +43,38 @@ def _gumbel(key: int, index: int) -> np.float32:
 
 
 @njit(fastmath={"contract", "reassoc"}, error_model="numpy")
-def _draw_row(row: np.ndarray, best: int, divisor: np.float32, floor: np.float32, key: int) -> int:
+def _draw_row(row: np.ndarray, best: int, divisor: np.float32, cutoff: np.float32, key: int) -> int:
     peak, scale, first, record = row[best], float32(1) / divisor, 0, float32(-np.inf)
-    for start in range(0, len(row), BLOCK):
-        block, mass = row[start : start + BLOCK], float32(0)
-        for i in range(len(block)):
-            weight = exp((block[i] - peak) * scale)
-            mass += weight if block[i] >= floor else float32(0)
-        merit = np.log(mass) + _gumbel(key, BLOCK + start // BLOCK)
+    for start in range(0, len(row), BUCKET):
+        bucket, mass = row[start : start + BUCKET], float32(0)
+        for i in range(len(bucket)):
+            weight = exp((bucket[i] - peak) * scale)
+            mass += weight if bucket[i] >= cutoff else float32(0)
+        merit = np.log(mass) + _gumbel(key, BUCKET + start // BUCKET)
         if merit > record:
             first, record = start, merit
     record = float32(-np.inf)
-    for token in range(first, min(first + BLOCK, len(row))):
+    for token in range(first, min(first + BUCKET, len(row))):
         merit = (row[token] - peak) * scale + _gumbel(key, token - first)
-        if row[token] >= floor and merit > record:
+        if row[token] >= cutoff and merit > record:
             best, record = token, merit
     return best
 
 
 @njit("void(i8[::1], f4[:, ::1], f4[:], f4[:], i8[:])", parallel=True, cache=True)
 def _draw_rows(
-    tokens: np.ndarray, logits: np.ndarray, heat: np.ndarray, floors: np.ndarray, keys: np.ndarray
+    tokens: np.ndarray, logits: np.ndarray, heat: np.ndarray, cutoffs: np.ndarray, keys: np.ndarray
 ) -> None:
     for row in prange(len(tokens)):
         if heat[row]:
-            tokens[row] = _draw_row(logits[row], tokens[row], heat[row], floors[row], keys[row])
+            tokens[row] = _draw_row(logits[row], tokens[row], heat[row], cutoffs[row], keys[row])
 
 
 @as_op
-def draw_tokens(logits: Tensor, temperature: Tensor, floors: Tensor, keys: Tensor) -> Tensor:
+def draw_tokens(logits: Tensor, temperature: Tensor, cutoffs: Tensor, keys: Tensor) -> Tensor:
     tokens = logits.numpy().argmax(1)
     match_torch_threads()
-    _draw_rows(tokens, logits.numpy(), temperature.numpy(), floors.numpy(), keys.numpy())
+    _draw_rows(tokens, logits.numpy(), temperature.numpy(), cutoffs.numpy(), keys.numpy())
     return torch.from_numpy(tokens)
 
 

@@ -13,12 +13,12 @@ def select_keys(
     weights: Tensor,
     pages: Tensor,
     block_table: Tensor,
-    kv_lens: Tensor,
+    seq_lens: Tensor,
     query_lens: Tensor,
     count: int,
 ) -> Tensor:
-    lens = query_lens.tolist(), kv_lens.tolist()
-    return sparse.select(query, weights, pages, block_table, kv_lens, *lens, count)
+    lens = query_lens.tolist(), seq_lens.tolist()
+    return sparse.select(query, weights, pages, block_table, seq_lens, *lens, count)
 
 
 @as_op
@@ -30,22 +30,22 @@ def attend_to_selection(
     block_table: Tensor,
     owner: Tensor,
     selection: Tensor,
-    kv_lens: Tensor,
+    seq_lens: Tensor,
     scale: float,
 ) -> Tensor:
-    pages, used = (latent_pages, rope_pages), selection[:, : int(kv_lens.max())]
+    pages, used = (latent_pages, rope_pages), selection[:, : int(seq_lens.max())]
     return sparse.attend(query, query_rope, *pages, block_table, owner, used, scale)
 
 
 class CpuSparse(sparse.SparseAttention):
     def select(self, query: Tensor, weights: Tensor, pages: Tensor, count: int) -> Tensor:
         span = self.span
-        requests = span.block_table, span.kv_lens, span.layout.lens
+        requests = span.block_table, span.seq_lens, span.layout.lens
         return select_keys(query, weights, pages, *requests, count)
 
     def attend(
         self, query: Tensor, query_rope: Tensor, cache: KVCache, selection: Tensor, scale: float
     ) -> Tensor:
         span = self.span
-        keys = *cache, span.block_table, span.layout.owner, selection, span.kv_lens
+        keys = *cache, span.block_table, span.layout.segment, selection, span.seq_lens
         return attend_to_selection(query, query_rope, *keys, scale)

@@ -21,7 +21,7 @@ class CudaAttention(PagedAttention):
     def __init__(self, span: Span, processors: int) -> None:
         super().__init__(span)
         self._processors, self._longest = processors, max(span.layout.host_lens)
-        self._kv_lens = span.kv_lens.contiguous()
+        self._kv_lens = span.seq_lens.contiguous()
 
     def __call__(
         self,
@@ -44,7 +44,7 @@ class CudaAttention(PagedAttention):
         )  # fmt: skip
 
     def _scratch(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        params, device = self.span.params, self._kv_lens.device
+        params, device = self.span.graph_params, self._kv_lens.device
         if params is None:
             return torch.empty(shape, dtype=torch.float32, device=device)
         tensor = params.workspace.take(name, shape, torch.float32, device)
@@ -69,7 +69,7 @@ class CudaAttention(PagedAttention):
             query,
             *cache,
             out,
-            cu_seqlens_q=span.layout.starts,
+            cu_seqlens_q=span.layout.query_start_loc,
             max_seqlen_q=self._longest,
             seqused_k=self._kv_lens,
             max_seqlen_k=span.block_table.shape[1] * cache.key.shape[1],

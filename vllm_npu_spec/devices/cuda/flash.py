@@ -36,7 +36,7 @@ def _attend(
     rope: tl.tensor, r_token: tl.tensor, r_head: tl.tensor,
     key: tl.tensor, k_slot: tl.tensor, k_head: tl.tensor,
     value: tl.tensor, v_slot: tl.tensor, v_head: tl.tensor,
-    table: tl.tensor, table_row: tl.tensor, kv_lens: tl.tensor,
+    table: tl.tensor, table_row: tl.tensor, seq_lens: tl.tensor,
     starts: tl.tensor, owner: tl.tensor, requests: tl.tensor,
     out: tl.tensor,  # [T, H, splits, WIDTH]
     lse: tl.tensor,  # [T, H, splits]
@@ -58,7 +58,7 @@ def _attend(
         q_rope = _load(rope + token * r_token + head * r_head, live, V, V_PAD)
 
     # The tile sees the keys from `low` to `high`, and this split its share of those.
-    low, high = 0, tl.load(kv_lens + request).to(tl.int32)
+    low, high = 0, tl.load(seq_lens + request).to(tl.int32)
     if CAUSAL:
         shift = high - rows_end // GROUP  # from a token's index to its position
         position = (rows // GROUP + shift)[:, None]
@@ -132,7 +132,7 @@ def attention(
     key: Tensor,
     value: Tensor,
     layout: Layout,
-    kv_lens: Tensor,
+    seq_lens: Tensor,
     scale: float,
     *,
     processors: int,
@@ -163,8 +163,8 @@ def attention(
     _attend[programs, kv_heads, splits](
         *_strided(query), *_strided(query if query_rope is None else query_rope),
         *_strided(key), *_strided(value),
-        table, 0 if table is None else table.stride(0), kv_lens,
-        layout.starts, layout.owner, requests, parts, part_lse, scale,
+        table, 0 if table is None else table.stride(0), seq_lens,
+        layout.query_start_loc, layout.segment, requests, parts, part_lse, scale,
         GROUP=group, PAGE=0 if table is None else key.shape[1], CAUSAL=causal, WINDOW=window or 0,
         K=key_width, K_PAD=padded(key_width), V=value_width, V_PAD=padded(value_width),
         MLA=mla, WIDTH=width, WIDTH_PAD=padded(width),

@@ -11,8 +11,8 @@ from vllm_npu_spec.ops.graph_params import RoleParams
 
 
 class CudaGraph(Graph):
-    def __init__(self, params: RoleParams, pool: Any) -> None:
-        super().__init__(params)
+    def __init__(self, graph_params: RoleParams, pool: Any) -> None:
+        super().__init__(graph_params)
         self._graph, self._pool = torch.cuda.CUDAGraph(), pool
 
     def capture(self, work: Callable[[RoleParams], Result]) -> Result:
@@ -22,7 +22,7 @@ class CudaGraph(Graph):
         try:
             # NCCL's watchdog thread polls events, which the default mode forbids to all threads.
             with torch.cuda.graph(self._graph, self._pool, capture_error_mode="thread_local"):
-                return work(self.params)
+                return work(self.graph_params)
         finally:
             if collecting:
                 gc.enable()

@@ -20,7 +20,7 @@ class CudaKernels(Kernels):
     rope = staticmethod(rowwise.rope)
     pack_experts = staticmethod(experts.pack_experts)
     int8_product = staticmethod(int8.product)
-    floors = staticmethod(sampling.floors)
+    cutoffs = staticmethod(sampling.cutoffs)
     draw = staticmethod(sampling.draw)
     skips_rows = True
 
@@ -42,8 +42,8 @@ class CudaKernels(Kernels):
     ) -> tuple[Tensor, Tensor]:
         upload = partial(Tensor.to, device=query.device, non_blocking=True)
         layout = Layout.of([len(query)], lambda array: upload(torch.from_numpy(array)))
-        kv_lens = torch.full_like(layout.lens, len(key))
-        return self._attention(query, key, value, layout, kv_lens, scale, causal=False)
+        seq_lens = torch.full_like(layout.lens, len(key))
+        return self._attention(query, key, value, layout, seq_lens, scale, causal=False)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rowwise.rms_norm(x, None, weight, eps)[0]

@@ -128,11 +128,11 @@ def _copy_heads(
 def _write_kv(
     key: tl.tensor, k_token: tl.tensor, k_head: tl.tensor,
     value: tl.tensor, v_token: tl.tensor, v_head: tl.tensor,
-    keys: tl.tensor, k_slot: tl.tensor, values: tl.tensor, v_slot: tl.tensor, slots: tl.tensor,
+    keys: tl.tensor, k_slot: tl.tensor, values: tl.tensor, v_slot: tl.tensor, slot_mapping: tl.tensor,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, MLA: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + token).to(tl.int64)
+    slot = tl.load(slot_mapping + token).to(tl.int64)
     if slot >= 0:
         _copy_heads(key + token * k_token, k_head, keys + slot * k_slot, HEADS, K, MLA, TILE)
         _copy_heads(
@@ -140,10 +140,10 @@ def _write_kv(
         )
 
 
-def write_kv(key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+def write_kv(key: Tensor, value: Tensor, cache: KVCache, slot_mapping: Tensor) -> None:
     keys, values = (pages.view(-1, pages.shape[2:].numel()) for pages in cache)
     heads, widths = key.shape[1], (key.shape[2], value.shape[2])
-    _write_kv[len(slots), triton.cdiv(heads * max(widths), TILE)](
+    _write_kv[len(slot_mapping), triton.cdiv(heads * max(widths), TILE)](
         *_as_heads(key), *_as_heads(value), keys, keys.stride(0), values, values.stride(0),
-        slots.contiguous(), heads, *widths, cache.is_latent, TILE,
+        slot_mapping.contiguous(), heads, *widths, cache.is_latent, TILE,
     )  # fmt: skip

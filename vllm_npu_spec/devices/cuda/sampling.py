@@ -11,10 +11,10 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.cuda.tiles import dense_last
 from vllm_npu_spec.ops import noise, sampling
-from vllm_npu_spec.ops.sampling import Settings
+from vllm_npu_spec.ops.sampling import DrawParams
 
 TILE = 8192
-BLOCK, STRIDE, MASK = map(tl.constexpr, (sampling.BLOCK, noise.STRIDE, noise.MASK))
+BUCKET, STRIDE, MASK = map(tl.constexpr, (sampling.BUCKET, noise.STRIDE, noise.MASK))
 FIRST, SECOND = map(tl.constexpr, noise.MULTIPLIERS)
 
 
@@ -60,7 +60,7 @@ def _threshold(
 
 
 @triton.jit
-def _floors(
+def _cutoffs(
     out: tl.tensor, logits: tl.tensor, stride: tl.tensor,
     temperatures: tl.tensor, min_ps: tl.tensor, ks: tl.tensor, ps: tl.tensor, step: tl.tensor,
     VOCAB: tl.constexpr, TILE: tl.constexpr,
@@ -68,7 +68,7 @@ def _floors(
     index = tl.program_id(0).to(tl.int64)
     row, own = logits + index * stride, index * step
     min_p, k, p = tl.load(min_ps + own), tl.load(ks + own), tl.load(ps + own)
-    floor = tl.full([], -float("inf"), tl.float32)
+    cutoff = tl.full([], -float("inf"), tl.float32)
     if (min_p > 0) | (k < VOCAB) | (p < 1):
         divisor = tl.load(temperatures + own)
         divisor = tl.where(divisor == 0, 1.0, divisor)
@@ -76,17 +76,19 @@ def _floors(
         for first in range(0, VOCAB, TILE):
             peak = tl.maximum(peak, tl.max(_tile(row, first, VOCAB, TILE)))
         if min_p > 0:
-            floor = peak + divisor * tl.log(min_p)
+            cutoff = peak + divisor * tl.log(min_p)
         if k < VOCAB:
-            floor = tl.maximum(floor, _threshold(row, k, None, divisor, VOCAB, TILE))
+            cutoff = tl.maximum(cutoff, _threshold(row, k, None, divisor, VOCAB, TILE))
         if p < 1:
             mass = tl.zeros([TILE], tl.float32)
             for first in range(0, VOCAB, TILE):
                 x = _tile(row, first, VOCAB, TILE)
-                mass += tl.where(x >= floor, tl.exp((x - peak) / divisor), 0.0)
-            floor = tl.maximum(floor, _threshold(row, p * tl.sum(mass), peak, divisor, VOCAB, TILE))
-        floor = tl.where(floor < peak, floor, peak)  # The best token always stays.
-    tl.store(out + index, floor)
+                mass += tl.where(x >= cutoff, tl.exp((x - peak) / divisor), 0.0)
+            cutoff = tl.maximum(
+                cutoff, _threshold(row, p * tl.sum(mass), peak, divisor, VOCAB, TILE)
+            )
+        cutoff = tl.where(cutoff < peak, cutoff, peak)  # The best token always stays.
+    tl.store(out + index, cutoff)
 
 
 @triton.jit
@@ -103,46 +105,46 @@ def _gumbel(key: tl.tensor, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def _draw(
     out: tl.tensor, logits: tl.tensor, stride: tl.tensor, temperatures: tl.tensor, step: tl.tensor,
-    floors: tl.tensor, keys: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr,
+    cutoffs: tl.tensor, keys: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Reads a row once: each block's mass is taken from that block's own peak."""
+    """Reads a row once: each bucket's mass is taken from that bucket's own peak."""
     index = tl.program_id(0).to(tl.int64)
     row, key = logits + index * stride, tl.load(keys + index)
     temperature = tl.load(temperatures + index * step)
     divisor = tl.where(temperature == 0, 1.0, temperature)
-    floor = -float("inf") if floors is None else tl.load(floors + index)
+    cutoff = -float("inf") if cutoffs is None else tl.load(cutoffs + index)
     record, best = tl.full([], -float("inf"), tl.float32), tl.zeros([], tl.int32)
     for first in range(0, VOCAB, TILE):
         x = _tile(row, first, VOCAB, TILE)
-        x = tl.reshape(tl.where(x >= floor, x / divisor, -float("inf")), [TILE // BLOCK, BLOCK])
+        x = tl.reshape(tl.where(x >= cutoff, x / divisor, -float("inf")), [TILE // BUCKET, BUCKET])
         peaks = tl.max(x, 1)
         mass = tl.sum(tl.exp(x - tl.maximum(peaks, -3e38)[:, None]), 1)
-        drawn = tl.log(mass) + _gumbel(key, tl.arange(0, TILE // BLOCK) + first // BLOCK + BLOCK)
-        merit, block = tl.max(peaks + tl.where(temperature == 0, 0.0, drawn), 0, True)
-        best = tl.where(merit > record, first + block * BLOCK, best)
+        drawn = tl.log(mass) + _gumbel(key, tl.arange(0, TILE // BUCKET) + first // BUCKET + BUCKET)
+        merit, bucket = tl.max(peaks + tl.where(temperature == 0, 0.0, drawn), 0, True)
+        best = tl.where(merit > record, first + bucket * BUCKET, best)
         record = tl.where(merit > record, merit, record)
-    x = _tile(row, best, VOCAB, BLOCK)
-    x = tl.where(x >= floor, x / divisor, -float("inf"))
-    x += tl.where(temperature == 0, 0.0, _gumbel(key, tl.arange(0, BLOCK)))
+    x = _tile(row, best, VOCAB, BUCKET)
+    x = tl.where(x >= cutoff, x / divisor, -float("inf"))
+    x += tl.where(temperature == 0, 0.0, _gumbel(key, tl.arange(0, BUCKET)))
     tl.store(out + index, tl.minimum(best + tl.argmax(x, 0), VOCAB - 1).to(tl.int64))
 
 
 def _sizes(vocab: int) -> dict[str, int]:
-    tile = min(TILE, triton.next_power_of_2(max(vocab, sampling.BLOCK)))
+    tile = min(TILE, triton.next_power_of_2(max(vocab, sampling.BUCKET)))
     return {"VOCAB": vocab, "TILE": tile, "num_warps": 16}
 
 
-def floors(logits: Tensor, settings: Settings, shortlist: int | None) -> Tensor:
+def cutoffs(logits: Tensor, settings: DrawParams, shortlist: int | None) -> Tensor:
     logits, (rows, vocab) = dense_last(logits), logits.shape
     out, (step,) = logits.new_empty(rows, dtype=torch.float32), {x.stride(0) for x in settings}
-    _floors[(rows,)](out, logits, logits.stride(0), *settings, step, **_sizes(vocab))
+    _cutoffs[(rows,)](out, logits, logits.stride(0), *settings, step, **_sizes(vocab))
     return out
 
 
-def draw(logits: Tensor, settings: Settings, floors: Tensor | None, keys: Tensor) -> Tensor:
+def draw(logits: Tensor, settings: DrawParams, cutoffs: Tensor | None, keys: Tensor) -> Tensor:
     logits, (rows, vocab), heat = dense_last(logits), logits.shape, settings.temperature
     out, keys = keys.new_empty(rows), keys.contiguous()
     _draw[(rows,)](
-        out, logits, logits.stride(0), heat, heat.stride(0), floors, keys, **_sizes(vocab)
+        out, logits, logits.stride(0), heat, heat.stride(0), cutoffs, keys, **_sizes(vocab)
     )
     return out

@@ -65,7 +65,7 @@ class GqaImpl(AttentionImpl, Stateful):
     def store(self, key: Tensor, value: Tensor, meta: Metadata) -> KVCache:
         """Cache the pass's keys and values, each [T, KV heads, width]."""
         cache = KVCache(**self.state)
-        get_device().kernels.write_kv(key, value, cache, meta.slots)
+        get_device().kernels.write_kv(key, value, cache, meta.slot_mapping)
         return cache
 
     def forward(

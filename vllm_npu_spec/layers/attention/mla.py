@@ -98,7 +98,7 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
 
     def _latents(self, meta: Metadata) -> Latents:
         plan, table = get_device().kernels.plan_latents, self.parts.rotary_emb.cos_sin_cache
-        return meta.shared("latents", lambda: plan(meta.positions, meta.slots, table))
+        return meta.shared("latents", lambda: plan(meta.positions, meta.slot_mapping, table))
 
     def _store(self, meta: Metadata, query_rope: Tensor, compressed: Tensor) -> Tensor:
         """Cache the new keys, and return the rotated `query_rope`."""
@@ -115,7 +115,7 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
         latent, key_rope = compressed.split([self.latent_size, self.rope_size], -1)
         query_rope, key_rope = self._latents(meta).rotate(query_rope, key_rope[:, None])
         latent = self.parts.kv_a_layernorm(latent)[:, None]
-        get_device().kernels.write_kv(latent, key_rope, self.kv_cache, meta.slots)
+        get_device().kernels.write_kv(latent, key_rope, self.kv_cache, meta.slot_mapping)
         return query_rope, latent, key_rope
 
     def _expand(self, latent: Tensor, key_rope: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,10 +146,10 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
         query = torch.cat([query, query_rope], -1)
         out, lse = self._among_new(prefills.layout, query, *new)
         for part in prefills.rounds:
-            cached = [x.flatten(0, 1).index_select(0, part.slots) for x in self.kv_cache]
+            cached = [x.flatten(0, 1).index_select(0, part.slot_mapping) for x in self.kv_cache]
             if part.order is not None:
                 cached = [meta.shard.all_gather(x, 0).index_select(0, part.order) for x in cached]
-            rows, lens = part.queries, (part.query_lens, part.kv_lens)
+            rows, lens = part.queries, (part.query_lens, part.seq_lens)
             more = kernels.history_attention(query[rows], *self._expand(*cached), *lens, self.scale)
             if sum(part.query_lens) == len(query):
                 out, lse = kernels.merge_attention((out, lse), more)

@@ -20,8 +20,8 @@ class Round:
 
     queries: slice | Tensor  # among the tokens of all prefills
     query_lens: tuple[int, ...]
-    kv_lens: tuple[int, ...]
-    slots: Tensor  # to read on this rank
+    seq_lens: tuple[int, ...]
+    slot_mapping: Tensor  # to read on this rank
     order: Tensor | None  # under context parallelism: the keys, among what all ranks have read
 
 
@@ -37,7 +37,7 @@ class Prefills:
         lens = meta.span.layout.host_lens[meta.num_paged :]
         self.layout = Layout.of(list(lens), self._upload)
         # The host's bound is exact during a prefill.
-        histories = meta.span.kv_bounds.host()[meta.num_paged :] - lens
+        histories = meta.span.seq_len_bounds.host()[meta.num_paged :] - lens
         self.rounds = [self._round(pieces) for pieces in _pack(histories.tolist(), chunk)]
 
     def _round(self, pieces: list[Piece]) -> Round:
@@ -57,8 +57,8 @@ class Prefills:
         return Round(
             queries=slice(int(tokens[0]), int(tokens[-1]) + 1) if unbroken else upload(tokens),
             query_lens=tuple(self.layout.host_lens[i] for i, _, _ in pieces),
-            kv_lens=tuple(end - first for _, first, end in pieces),
-            slots=blocks * self._block_size + upload(offsets),
+            seq_lens=tuple(end - first for _, first, end in pieces),
+            slot_mapping=blocks * self._block_size + upload(offsets),
             order=upload(np.concatenate(order)) if ranks > 1 else None,
         )
 

@@ -20,13 +20,15 @@ class _Pass:
 
     attention: SparseAttention
     # [T] int64. A token that must not be stored goes to block 0, which no request owns.
-    slots: Tensor
+    slot_mapping: Tensor
     selection: Tensor = field(init=False)  # of the latest layer that has an indexer
 
     @classmethod
     def of(cls, meta: Metadata) -> "_Pass":
         plan = get_device().kernels.plan_sparse
-        return meta.shared("sparse", lambda: cls(plan(meta.span), meta.slots.clamp(min=0).long()))
+        return meta.shared(
+            "sparse", lambda: cls(plan(meta.span), meta.slot_mapping.clamp(min=0).long())
+        )
 
 
 class SparseLatentAttention(LatentAttention):
@@ -73,5 +75,5 @@ class SparseLatentAttention(LatentAttention):
             torch.cat([part, whole[..., size:]], -1)
             for part, whole in zip(rotated, (query, key), strict=True)
         )
-        pages.flatten(0, 1).index_copy_(0, shared.slots, key)
+        pages.flatten(0, 1).index_copy_(0, shared.slot_mapping, key)
         return shared.attention.select(query, weights, pages, indexer.topk_tokens)

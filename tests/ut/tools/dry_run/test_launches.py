@@ -165,7 +165,7 @@ def test_a_planted_operator_off_the_ai_cores_is_reported(monkeypatch):
 
     monkeypatch.setattr(AscendKernels, "rope", rope)
     rows = run("--layers 2 --batch 1", EAGER)["decode"]["off_ai_cores"]
-    found = {row["operator"]: row["launches"] for row in rows if "elementwise" in row["line"]}
+    found = {row["operator"]: row["launches"] for row in rows if "layers/rope" in row["line"]}
     assert found == {"fmax": 2, "sort": 2}
 
 

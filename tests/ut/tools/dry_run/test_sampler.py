@@ -39,7 +39,7 @@ def test_peak_memory_with_every_option_at_256_requests(monkeypatch):
     parallel = SimpleNamespace(data_parallel_index=0)
     config = SimpleNamespace(model_config=model, parallel_config=parallel, num_speculative_tokens=3)
     config.reasoning_config = None
-    monkeypatch.setattr(sampler, "most_slots", lambda config: 256)
+    monkeypatch.setattr(sampler, "most_segments", lambda config: 256)
     torch.npu.set_device(0)
     with dry_device(), torch.inference_mode():
         (device := get_device()).open(0)

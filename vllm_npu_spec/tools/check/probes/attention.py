@@ -108,15 +108,15 @@ def event_order() -> str:
     graph = new_graph()
     outputs = graph.capture(step)
     lengths, want, got = torch.randint(8, 300, (REPLAYS, 3)).tolist(), [], []
-    for target.kv_lens in lengths:
-        draft.kv_lens = target.kv_lens
+    for target.seq_lens in lengths:
+        draft.seq_lens = target.seq_lens
         want.append(target.expected() + draft.expected())
     # A queue only forms behind slow work. On CPU tensors there is none to form.
     ballast = DEVICE.zeros((8 if DEVICE.torch_device.type == "cpu" else 8192,) * 2, DTYPE)
-    for kv_lens in lengths:
+    for seq_lens in lengths:
         ballast @ ballast
-        target.set_lengths(kv_lens)
-        draft.set_lengths(kv_lens)
+        target.set_lengths(seq_lens)
+        draft.set_lengths(seq_lens)
         graph.replay()
         got.append([output.clone() for output in outputs])
     return remark(*(error_of(on_host(got[i]), want[i], f"in replay {i}") for i in range(REPLAYS)))

@@ -26,7 +26,7 @@ LATENT, ROTARY = 512, 64
 @dataclass
 class Requests:
     query_lens: list[int]
-    kv_lens: list[int]
+    seq_lens: list[int]
     heads: int = 8
     kv_heads: int = 2
     head_size: int = 128
@@ -38,8 +38,8 @@ class Requests:
     shared: bool = False  # all requests read the same blocks
 
     def __post_init__(self) -> None:
-        count, tokens = len(self.kv_lens), sum(self.query_lens)
-        width = -(-(max(self.kv_lens) + self.slack) // BLOCK)
+        count, tokens = len(self.seq_lens), sum(self.query_lens)
+        width = -(-(max(self.seq_lens) + self.slack) // BLOCK)
         blocks = width if self.shared else count * width
         self.table = (torch.randperm(blocks) + 1).int().view(-1, width).expand(count, -1).clone()
         widths = (LATENT, ROTARY) if self.mla else (self.head_size, self.head_size)
@@ -53,18 +53,18 @@ class Requests:
         self._lens = DEVICE.zeros((count,), torch.int32)
         bounds = np.zeros(count, np.int64), DEVICE.zeros((count,), torch.int64)
         self._bounds = Bounds(*bounds, self.slack)
-        self.set_lengths(self.kv_lens)
+        self.set_lengths(self.seq_lens)
 
-    def set_lengths(self, kv_lens: list[int]) -> None:
+    def set_lengths(self, seq_lens: list[int]) -> None:
         """In place, as a step does. The host's bounds are too high by 0, 1, ... `slack`."""
-        self.kv_lens = kv_lens
-        self._bounds.host_base[:] = kv_lens + np.arange(len(kv_lens)) % (self.slack + 1)
+        self.seq_lens = seq_lens
+        self._bounds.host_base[:] = seq_lens + np.arange(len(seq_lens)) % (self.slack + 1)
         DEVICE.copy_in(self._bounds.device_base, self._bounds.host_base)
-        DEVICE.copy_in(self._lens, np.array(kv_lens, np.int32))
+        DEVICE.copy_in(self._lens, np.array(seq_lens, np.int32))
 
     def on_host(self) -> tuple[PagedAttention, KVCache, Tensor, Any]:
         """The reference's attention, the cache, the query and its rotary part."""
-        layout, lens = Layout.of(self.query_lens, torch.from_numpy), torch.tensor(self.kv_lens)
+        layout, lens = Layout.of(self.query_lens, torch.from_numpy), torch.tensor(self.seq_lens)
         span = Span(layout, self.table, lens, Bounds(lens.numpy(), lens, 0), None, self.causal)
         cache, query, rope = in_float32((self.cache, self.query, self.rope))
         return REFERENCE.plan_attention(span), cache, query, rope

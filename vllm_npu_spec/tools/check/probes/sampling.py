@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_npu_spec.ops import noise
-from vllm_npu_spec.ops.sampling import BLOCK, Settings
+from vllm_npu_spec.ops.sampling import BUCKET, DrawParams
 from vllm_npu_spec.tools.check.probes.compare import DEVICE, DTYPE, compare, on_device
 
 VOCAB = 151_936
@@ -25,8 +25,8 @@ def _gumbel(keys: np.ndarray, count: int) -> np.ndarray:
     return -np.log(-np.log1p(-(bits + 0.5) / 2**32))
 
 
-def _settings(rows: list[list[float]]) -> Settings:
-    return Settings(*on_device(torch.tensor(rows, dtype=torch.float32)).unbind(1))
+def _settings(rows: list[list[float]]) -> DrawParams:
+    return DrawParams(*on_device(torch.tensor(rows, dtype=torch.float32)).unbind(1))
 
 
 def hashes() -> Iterator[float | None]:
@@ -53,23 +53,23 @@ def cut_offs() -> Iterator[float | None]:
     settings, want = _settings(rows), ranks < torch.tensor(counts)[:, None]
 
     def kept(shortlist: int | None, _: object) -> Tensor:
-        return logits >= DEVICE.kernels.floors(logits, settings, shortlist)[:, None]
+        return logits >= DEVICE.kernels.cutoffs(logits, settings, shortlist)[:, None]
 
     for shortlist in (None, 128):
         yield compare(partial(kept, shortlist), want)
 
 
 def draws() -> Iterator[float | None]:
-    """With a floor that empties most blocks, with none, and greedy."""
+    """With a cutoff that empties most blocks, with none, and greedy."""
     rng, heats = np.random.default_rng(0), np.array([1, 0.6, 2, 1, 0])
     logits = torch.from_numpy(3 * rng.standard_normal((5, VOCAB))).to(DTYPE)
-    keys, floors = rng.integers(2**32, size=5), np.array([-np.inf, 9, 9, 4, -np.inf], np.float32)
+    keys, cutoffs = rng.integers(2**32, size=5), np.array([-np.inf, 9, 9, 4, -np.inf], np.float32)
     wide = logits.double().numpy()
-    scaled = np.where(wide >= floors[:, None], wide / np.where(heats, heats, 1)[:, None], -1e30)
-    blocks, gumbel = scaled.reshape(5, -1, BLOCK), _gumbel(keys, BLOCK + VOCAB // BLOCK)
-    block = (np.logaddexp.reduce(blocks, -1) + gumbel[:, BLOCK:]).argmax(-1)
-    drawn = block * BLOCK + (blocks[range(5), block] + gumbel[:, :BLOCK]).argmax(-1)
+    scaled = np.where(wide >= cutoffs[:, None], wide / np.where(heats, heats, 1)[:, None], -1e30)
+    blocks, gumbel = scaled.reshape(5, -1, BUCKET), _gumbel(keys, BUCKET + VOCAB // BUCKET)
+    block = (np.logaddexp.reduce(blocks, -1) + gumbel[:, BUCKET:]).argmax(-1)
+    drawn = block * BUCKET + (blocks[range(5), block] + gumbel[:, :BUCKET]).argmax(-1)
     want = torch.from_numpy(np.where(heats, drawn, wide.argmax(-1)))
     settings = _settings([[heat, 0, VOCAB, 1] for heat in heats])
-    inputs = on_device(logits), settings, DEVICE.upload(floors), DEVICE.upload(keys)
+    inputs = on_device(logits), settings, DEVICE.upload(cutoffs), DEVICE.upload(keys)
     yield compare(lambda _: DEVICE.kernels.draw(*inputs), want)

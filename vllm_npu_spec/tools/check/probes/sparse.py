@@ -108,11 +108,11 @@ def sparse_lengths() -> str:
     case, graph = Indexed(requests), new_graph()
     requests.set_lengths([4, 130, 4])
     output, errors = graph.capture(partial(case.found, _attend)), []
-    for kv_lens in ([COUNT + 300, 5, 700], [9, COUNT + 1, 128]):
-        requests.set_lengths(kv_lens)
+    for seq_lens in ([COUNT + 300, 5, 700], [9, COUNT + 1, 128]):
+        requests.set_lengths(seq_lens)
         graph.replay()
         want = on_host(case.expected(_attend))
-        errors.append(error_of(on_host(output), want, f"at the lengths {kv_lens}"))
+        errors.append(error_of(on_host(output), want, f"at the lengths {seq_lens}"))
     return remark(*errors)
 
 

@@ -13,10 +13,10 @@ from vllm_npu_spec.devices.interface import Device
 SAMPLES, SAMPLE_BYTES = 64, 256  # of each weight file
 
 
-def terms_of(
+def peer_requirements(
     config: VllmConfig, device: Device, block_bytes: int, drafter_caches: bool, replicated: bool
 ) -> str:
-    """K is no term, as the first draft pass stores the same keys for any K.
+    """K is not among them, as the first draft pass stores the same keys for any K.
 
     `replicated` says that every tensor-parallel rank holds the same pages.
     """
@@ -24,7 +24,7 @@ def terms_of(
     downloads, drafter = config.load_config.download_dir, "none"
     if drafter_caches:
         drafter = f"{spec.method}-{_fingerprint(spec.draft_model_config, downloads)}"
-    terms = {
+    requirements = {
         "model": _fingerprint(model, downloads),
         "drafter": drafter,
         "dtype": str(model.dtype).removeprefix("torch."),
@@ -37,7 +37,7 @@ def terms_of(
         "tensor_parallel_size": "any" if replicated else parallel.tensor_parallel_size,
         "decode_context_parallel_size": parallel.decode_context_parallel_size,
     }
-    return " ".join(f"{name}={value}" for name, value in terms.items())
+    return " ".join(f"{name}={value}" for name, value in requirements.items())
 
 
 def _fingerprint(model: ModelConfig, downloads: str | None) -> str:
