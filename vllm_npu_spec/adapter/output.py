@@ -20,7 +20,6 @@ class StepOutput(AsyncModelRunnerOutput):
     batch: Batch
     request_ids: list[str]  # decodes, then prefills; the padding has none
     places: list[int]  # the last segment of each
-    start_bounds: np.ndarray  # what the host took for the first position of each segment
     finishes_prompt: list[bool]  # for each prefill
     wait: Callable[[], list[np.ndarray]]  # for `Outcome.report`, and `Scores` if any were asked
     wait_for_nans: Callable[[], list[np.ndarray]] | None
@@ -32,8 +31,8 @@ class StepOutput(AsyncModelRunnerOutput):
         report, *scores = self.wait()
         batch, num_prefills = self.batch, len(self.finishes_prompt)
         decodes, num_draws = len(self.request_ids) - num_prefills, batch.sampled.num_tokens
-        positions, drafted = np.split(report[num_draws:], [batch.size])
-        self._check_slack(positions)
+        ahead, drafted = np.split(report[num_draws:], [batch.size])
+        self._check_slack(ahead)
         verified, accepted = drafted.reshape(2, batch.num_decodes)[:, :decodes]
         self.observe(verified, accepted)
 
@@ -53,9 +52,8 @@ class StepOutput(AsyncModelRunnerOutput):
             num_verified_tokens_per_req=drafts,
         )
 
-    def _check_slack(self, positions: np.ndarray) -> None:
+    def _check_slack(self, ahead: np.ndarray) -> None:
         """Attention that takes its lengths from the host would have seen the wrong keys."""
-        ahead = self.start_bounds - positions[: len(self.start_bounds)]
         if wrong := [int(n) for n in ahead if not 0 <= n <= self.batch.slack]:
             raise RuntimeError(
                 f"The scheduler's length of a request was {wrong[0]} tokens ahead of the device's, "

@@ -69,7 +69,6 @@ class Runner:
             batch=batch,
             request_ids=list(plan.requests),
             places=plan.places,
-            start_bounds=np.array([segment.start_bound for segment in segments]),
             finishes_prompt=[n == plan.requests[r].prefill_left for r, n in plan.chunks.items()],
             wait=self.device.copy_out([outcome.report, *self._asked_scores(plan, outcome)]),
             wait_for_nans=None if outcome.nans is None else self.device.copy_out([outcome.nans]),

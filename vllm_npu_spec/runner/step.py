@@ -78,7 +78,8 @@ class Step:
         if Variant.PROCESSORS in variant:
             following = Draws(emitting, verified.computed + 1, last_draw, batch.k, self.rows.tokens)
             self.sampler.commit(emitting[owner], tokens, offset <= last_draw[owner], following)
-        report = torch.cat([tokens, start, limit, accepted])
+        ahead = batch.seq_len_bounds.device() - meta.span.seq_lens
+        report = torch.cat([tokens, ahead, limit, accepted])
         return Outcome(report, scores, nans, verified, emitting)
 
     def draft(

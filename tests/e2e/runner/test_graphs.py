@@ -123,8 +123,8 @@ def test_rebinding_a_static_tensor_is_refused_and_would_be_caught(zoo):
         with pytest.raises(dataclasses.FrozenInstanceError):
             batch.inputs = batch.inputs.clone()
         object.__setattr__(batch, "inputs", batch.inputs.clone())
-        with pytest.raises(RuntimeError, match="ahead of the device's"):
-            generate(llm, prompts)
+        with pytest.raises(AssertionError, match="below the best"):
+            assert_greedy(target, prompts, generate(llm, prompts))
 
 
 def params_seen_in_capture(zoo, monkeypatch):
