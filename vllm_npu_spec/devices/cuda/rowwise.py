@@ -128,7 +128,8 @@ def _copy_heads(
 def _write_kv(
     key: tl.tensor, k_token: tl.tensor, k_head: tl.tensor,
     value: tl.tensor, v_token: tl.tensor, v_head: tl.tensor,
-    keys: tl.tensor, k_slot: tl.tensor, values: tl.tensor, v_slot: tl.tensor, slot_mapping: tl.tensor,
+    keys: tl.tensor, k_slot: tl.tensor, values: tl.tensor, v_slot: tl.tensor,
+    slot_mapping: tl.tensor,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, MLA: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
