@@ -14,8 +14,9 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.layers.attention.gqa import GqaBackend
 from vllm_npu_spec.layers.attention.mla import LatentAttention
-from vllm_npu_spec.layers.elementwise import DeviceRMSNorm, DeviceRope
 from vllm_npu_spec.layers.moe import missing_in_experts
+from vllm_npu_spec.layers.norm import DeviceRMSNorm
+from vllm_npu_spec.layers.rope import DeviceRope
 from vllm_npu_spec.models.checks import is_listed, refusal
 
 
