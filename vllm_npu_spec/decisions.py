@@ -24,6 +24,8 @@ class Decisions:
     graph_sizes: tuple[int, ...]  # in segments, rising; empty without graphs
     most_segments: int  # in any batch
     spare_blocks: int  # that each cache tensor has beyond those that the scheduler hands out
+    # Sliding windows free their blocks if that pays for texts of this length. None: they never do.
+    grouping_len: int | None
     eager_drafter: bool  # Only the target is captured.
     lockstep: bool  # Data-parallel ranks share their experts, and so step together.
     fused: bool  # The device uses its fused operators.

@@ -115,6 +115,14 @@ class NpuSpecPlatform(Platform):
         return True
 
     @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
+        return "vllm_npu_spec.adapter.cache_groups.GroupForEachLayer"
+
+    @classmethod
     def is_pin_memory_available(cls) -> bool:
         """To vLLM's own code, which would open the device in the front end to pin memory."""
         return False

@@ -30,19 +30,23 @@ from vllm.v1.outputs import (
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from vllm_npu_spec.adapter.cache_groups import layer_configs
 from vllm_npu_spec.adapter.connectors.transfers import connect, launch_with_transfers
+from vllm_npu_spec.adapter.output import StepOutput
 from vllm_npu_spec.adapter.refusals.calls import REFUSED_METHODS, refuse
 from vllm_npu_spec.adapter.registration import register_with_vllm
+from vllm_npu_spec.adapter.schedule import read_masks, read_schedule
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.runner import assembly, memory
 from vllm_npu_spec.runner.runner import Runner
+from vllm_npu_spec.runner.schedule import GrammarMasks, Schedule
 
 
 class Worker(WorkerBase):
     runner: Runner
-    _waiting: SchedulerOutput | None = None  # between `execute_model` and `sample_tokens`
+    _waiting: tuple[SchedulerOutput, Schedule] | None = None  # until `sample_tokens`
     _scheduled: tuple[str, ...] = ()
     _profiler: Any = None
     _connector: ActiveKVConnector | None = None
@@ -90,13 +94,14 @@ class Worker(WorkerBase):
         if load_dummy_weights:
             self.load_config.load_format = "dummy"
         with set_current_vllm_config(self.vllm_config):
-            step, self.cache = assembly.load(get_device(), self.vllm_config)
+            step = assembly.load(get_device(), self.vllm_config)
+        self.cache = step.cache
         self.runner = Runner(get_device(), self.vllm_config, step)
         # Hosts finish loading minutes apart, and the cards' first collective would time out.
         get_world_group().barrier()
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        return self.cache.layer_configs()
+        return layer_configs(self.cache)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         """Nominal: the scheduler sees only block ids, and `Cache` lays out the memory."""
@@ -104,13 +109,12 @@ class Worker(WorkerBase):
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
-        return memory.kv_cache_bytes(self.runner.launcher, self.cache)
+        return memory.kv_cache_bytes(self.runner.launcher)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        assert len(kv_cache_config.kv_cache_groups) == 1, "all layers share one block table"
         device, transfers = get_device(), self.kv_transfer_config is not None
         spare = Decisions.of(self.vllm_config).spare_blocks
         alignment = device.transfer_alignment if transfers else 1
@@ -148,32 +152,37 @@ class Worker(WorkerBase):
             self.cache.zero_blocks(scheduler_output.new_block_ids_to_zero)
         if scheduler_output.kv_cache_block_copies:
             self.cache.copy_blocks(scheduler_output.kv_cache_block_copies)
-        self.runner.requests.update_from(scheduler_output)
-        if not scheduler_output.total_num_scheduled_tokens:
+        schedule = read_schedule(scheduler_output, self.speculative_config)
+        self.runner.requests.update_from(schedule)
+        if not schedule.num_tokens:
             if self._connector:  # Transfers start and end in steps without tokens too.
                 return self._connector.no_forward(scheduler_output)
             return EMPTY_MODEL_RUNNER_OUTPUT
-        self._waiting = scheduler_output
-        self._scheduled = tuple(scheduler_output.num_scheduled_tokens)
+        self._waiting, self._scheduled = (scheduler_output, schedule), tuple(schedule.num_tokens)
         return None
 
     @torch.inference_mode()
     def sample_tokens(
         self, grammar_output: GrammarOutput | None
     ) -> ModelRunnerOutput | AsyncModelRunnerOutput | None:
-        schedule, self._waiting = self._waiting, None
-        if schedule is None:  # `execute_model` has failed. On None, vLLM raises its error.
+        if self._waiting is None:  # `execute_model` has failed. On None, vLLM raises its error.
             return None
-        launch = partial(self.runner.launch, schedule, grammar_output)
-        connector = self._connector
-        output = launch_with_transfers(connector, schedule, launch) if connector else launch()
+        (original, schedule), self._waiting, connector = self._waiting, None, self._connector
+        launch = partial(self._launch, schedule, read_masks(grammar_output))
+        output = launch_with_transfers(connector, original, launch) if connector else launch()
         return output if self.scheduler_config.async_scheduling else output.get_output()
+
+    def _launch(self, schedule: Schedule, masks: GrammarMasks) -> AsyncModelRunnerOutput:
+        return StepOutput(self.runner.launch(schedule, masks))
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds | None:
+        if not self.speculative_config:
+            return None
         running = self.runner.requests
         scheduled = {name: running[name] for name in self._scheduled if name in running}
-        return self.runner.grammars.show_drafts(scheduled) if self.speculative_config else None
+        drafts = self.runner.grammars.show_drafts(scheduled)
+        return DraftTokenIds(list(drafts), list(drafts.values()))
 
     @torch.inference_mode()
     def execute_dummy_batch(self) -> None:

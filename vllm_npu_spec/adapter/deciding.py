@@ -44,6 +44,7 @@ def decide(config: VllmConfig, device: Device) -> None:
         graph_sizes=tuple(sizes),
         most_segments=most_segments,
         spare_blocks=device.spare_blocks(most_segments, reread // config.cache_config.block_size),
+        grouping_len=_grouping_len(config),
         eager_drafter=bool(spec and spec.enforce_eager),
         lockstep=lockstep,
         fused=settings.fused,
@@ -59,6 +60,15 @@ def _draft_counts(config: VllmConfig, settings: Settings) -> tuple[int, ...]:
     if settings.adaptive:
         counts |= {0, 1}
     return tuple(sorted(counts))
+
+
+def _grouping_len(config: VllmConfig) -> int | None:
+    model, shards = config.model_config, config.parallel_config.decode_context_parallel_size
+    if config.scheduler_config.disable_hybrid_kv_cache_manager or shards > 1:
+        return None
+    if config.kv_transfer_config:  # The two servers must group alike, whatever their own limits.
+        return getattr(model.hf_text_config, "max_position_embeddings", model.max_model_len)
+    return model.max_model_len
 
 
 def _slack(config: VllmConfig) -> int:

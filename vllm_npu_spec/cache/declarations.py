@@ -8,15 +8,29 @@ import torch
 from torch import Tensor
 
 from vllm_npu_spec.aliases import VllmModule
+from vllm_npu_spec.cache.block_tables import CacheGroup
 from vllm_npu_spec.cache.metadata import Metadata
 
 
-class Pages(NamedTuple):
-    """Entries for each token: a tensor [blocks, block size, heads, width] for each named width."""
+class PagedTensor(NamedTuple):
+    """An entry for each token: a tensor [blocks, block size, heads, width]."""
 
+    name: str
     heads: int
-    widths: Mapping[str, int]
-    replicated: bool = False  # all tensor-parallel ranks hold the same
+    width: int
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """For one token."""
+        return self.heads * self.width * self.dtype.itemsize
+
+
+class Pages(NamedTuple):
+    tensors: tuple[PagedTensor, ...]
+    window: int | None = None  # The layer reads only the last so many tokens.
+    replicated: bool = False  # All tensor-parallel ranks hold the same.
+    any_group: bool = False  # It shares no plan with its model's other layers, so it may be apart.
 
 
 class PerRow(NamedTuple):
@@ -35,6 +49,7 @@ class Stateful:
     pages: Pages | None = None
     per_row: Mapping[str, PerRow] = {}
     state: dict[str, Tensor]  # all of those, by name, while the cache is allocated
+    group: CacheGroup  # of a layer with pages
 
     max_decode_query = sys.maxsize  # Longer queries do not take `Metadata.paged`.
     costliest_history = 0  # A prefill's memory grows with the tokens before it, up to so many.

@@ -19,7 +19,7 @@ from vllm_npu_spec.state.rows import Rows
 class Forward:
     def __init__(self, model: VllmModule, role: Role, config: VllmConfig, rows: Rows) -> None:
         self.model, self.config, self.rows = model, config, rows
-        self.state = ModelState(model, role, config, rows)
+        self.state = ModelState(model, role, config)
         # vLLM's runner always passes this to a target, so a few models have no default for it.
         takes = inspect.signature(model.forward).parameters
         self._unused = dict.fromkeys(takes.keys() & {"intermediate_tensors"})

@@ -1,6 +1,6 @@
 """What the attention layers of one forward pass share. T counts tokens and B requests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from vllm_npu_spec.cache.block_tables import CacheGroup
 from vllm_npu_spec.cache.context_parallel import Shard
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.ops.graph_params import GraphParams
@@ -38,11 +39,11 @@ class Paging:
 
 @dataclass(frozen=True)
 class Metadata:
-    """Derived on the device, inside the step, so a replay needs no metadata from the host."""
+    """Of one pass and one cache group. It is derived inside the step, so a replay needs none."""
 
     positions: Tensor  # [T] int64, clamped below `max_len`
     slot_mapping: Tensor  # [T] int32
-    span: Span  # all requests, with their whole lengths
+    span: Span  # all requests, with all keys that the group holds
     shard: Shard
     num_paged: int  # the leading requests that `paged` serves
     served: Span  # those requests, with the keys that `paged` covers
@@ -53,7 +54,12 @@ class Metadata:
     batch: Batch
     # In a head's later passes: its first, and [B] the token there that each request goes on from.
     first_pass: "tuple[Metadata, Tensor] | None" = None
+    other_groups: "Mapping[CacheGroup, Metadata]" = field(default_factory=dict)
     _plans: dict[str, Any] = field(default_factory=dict, init=False)
+
+    def of(self, group: CacheGroup) -> "Metadata":
+        """A pass gets the metadata of its model's first group, which leads to the others'."""
+        return self.other_groups.get(group, self)
 
     @cached_property
     def paged(self) -> PagedAttention:
@@ -71,7 +77,7 @@ class Metadata:
         cls,
         batch: Batch,
         paging: Paging,
-        block_table: Tensor,
+        group: CacheGroup,
         layout: Layout,
         start: Tensor,
         ends: Bounds,
@@ -79,8 +85,10 @@ class Metadata:
         graph_params: GraphParams | None,
     ) -> "Metadata":
         """`start` [B] is the position of each request's first token, and `ends` its KV length."""
+        block_table = group.table[batch.idx_mapping]
         positions = start[layout.segment] + layout.offset
         span = Span(layout, block_table, (start + layout.lens).int(), ends, graph_params)
+        span = group.readable(span, start)
         served, history_only, keyless = span.head(num_paged), False, None
         if paging.shard.size > 1 and num_paged:
             served, keyless = paging.shard.local_span(served)

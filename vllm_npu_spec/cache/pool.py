@@ -1,19 +1,20 @@
 """The memory behind what the layers keep, the target's and the draft's."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
 
-from vllm_npu_spec.cache.declarations import Pages, Stateful
+from vllm_npu_spec.cache.block_tables import BlockTables
+from vllm_npu_spec.cache.declarations import PagedTensor, Stateful
+from vllm_npu_spec.cache.grouping import Grouping, lanes_of
 from vllm_npu_spec.devices.interface import Device
 
 
 class Cache:
-    """All layers share one block table, so a sliding window hides keys but frees no block.
+    """The pages are in lanes: tensors that serve one layer of each group.
 
     Per-row state is allocated at once, so that the memory profile counts it beside the weights.
     """
@@ -22,11 +23,12 @@ class Cache:
         self,
         device: Device,
         layers: Mapping[str, Stateful],
-        num_rows: int,
+        groupings: list[Grouping],
+        table_shape: tuple[int, int],
         block_size: int,
-        dtype: torch.dtype,
     ) -> None:
-        self.device, self.layers, self.block_size, self.dtype = device, layers, block_size, dtype
+        self.device, self.layers, self.groupings = device, layers, groupings
+        self.block_size, num_rows = block_size, table_shape[0]
         try:
             for layer in layers.values():
                 layer.state = {
@@ -38,70 +40,75 @@ class Cache:
                 f"The recurrent state of {num_rows - 1} requests does not fit beside the weights. "
                 "Lower --max-num-seqs, or raise --tensor-parallel-size."
             ) from error
-        # The layer, the name in its state, and the shape of one page, for each paged tensor.
-        self._page_shapes = [
-            (layer, name, torch.Size((block_size, layer.pages.heads, width)))
-            for layer in layers.values()
-            if layer.pages
-            for name, width in layer.pages.widths.items()
-        ]
-
-    def layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        """For the scheduler, which needs only the size of a page."""
-        layers = self.layers.items()
-        return {name: self._config(layer.pages) for name, layer in layers if layer.pages}
-
-    def _config(self, pages: Pages) -> KVCacheLayerConfig:
-        first, *others = pages.widths.values()
-        spec = AttentionSpec(
-            block_size=self.block_size,
-            num_kv_heads=pages.heads,
-            head_size=first,
-            head_size_v=sum(others),
-            dtype=self.dtype,
-        )
-        return FullAttentionManager.layer_config(spec)
+        self._pages = {name: layer.pages for name, layer in layers.items() if layer.pages}
+        self._lane_counts = lanes_of(groupings, self._pages)
+        self.lanes: list[Tensor] = []  # each [blocks, block size, heads, width], once allocated
+        self.tables = BlockTables(device, [g.window for g in groupings], table_shape, block_size)
+        for grouping, group in zip(groupings, self.tables.groups, strict=True):
+            for name in grouping.layers:
+                layers[name].group = group
 
     def nbytes(self, num_blocks: int, spare: int = 0) -> int:
-        sizes = [shape.numel() for *_, shape in self._page_shapes]
-        return (num_blocks * sum(sizes) + spare * max(sizes)) * self.dtype.itemsize
+        return sum(self._pool_bytes(num_blocks, spare).values())
+
+    def _pool_bytes(self, num_blocks: int, spare: int) -> Counter[torch.dtype]:
+        used: Counter[torch.dtype] = Counter()
+        widest: Counter[torch.dtype] = Counter()
+        for kind, count in self._lane_counts.items():
+            used[kind.dtype] += count * num_blocks * self.block_size * kind.nbytes
+            widest |= Counter({kind.dtype: spare * self.block_size * kind.nbytes})
+        return used + widest
+
+    def most_blocks(self, max_len: int, in_flight: int) -> int:
+        """Of one request, with `in_flight` tokens that are scheduled but not yet read."""
+        held = (min(max_len, (g.window or max_len) + in_flight) for g in self.groupings)
+        return sum(tokens // self.block_size + 2 for tokens in held)
 
     def allocate(self, num_blocks: int, spare: int, alignment: int = 1) -> None:
         """Zeros, since attention may read past a request's keys and must find them finite.
 
-        No id names a spare block, so those of one tensor can overlap the next tensor. The first
-        tensor's address is a multiple of `alignment`.
+        No id names a spare block, so those of one lane can overlap the next lane. The first lane of
+        each dtype has an address that is a multiple of `alignment`.
         """
-        size = (self.nbytes(num_blocks, spare) + alignment - 1) // self.dtype.itemsize
-        pool = self.device.zeros((size,), self.dtype)
-        start = -pool.data_ptr() % alignment // self.dtype.itemsize if alignment > 1 else 0
-        for layer, name, shape in self._page_shapes:
-            end = start + (num_blocks + spare) * shape.numel()
-            layer.state[name] = pool[start:end].view(-1, *shape)
-            start += num_blocks * shape.numel()
+        rest = {}
+        for dtype, size in self._pool_bytes(num_blocks, spare).items():
+            pool = self.device.zeros(((size + alignment - 1) // dtype.itemsize,), dtype)
+            skipped = -pool.data_ptr() % alignment if alignment > 1 else 0
+            rest[dtype] = pool[skipped // dtype.itemsize :]
+        lanes: dict[PagedTensor, list[Tensor]] = defaultdict(list)
+        for kind in self._lane_counts.elements():
+            page = torch.Size((self.block_size, kind.heads, kind.width))
+            memory = rest[kind.dtype]
+            lanes[kind].append(memory[: (num_blocks + spare) * page.numel()].view(-1, *page))
+            rest[kind.dtype] = memory[num_blocks * page.numel() :]
+        self.lanes = [lane for alike in lanes.values() for lane in alike]
+        for grouping in self.groupings:
+            free = {kind: iter(alike) for kind, alike in lanes.items()}
+            for name in grouping.layers:
+                self.layers[name].state |= {
+                    t.name: next(free[t]) for t in self._pages[name].tensors
+                }
 
     def release(self) -> None:
-        for layer, name, _ in self._page_shapes:
-            layer.state.pop(name, None)
+        self.lanes = []
+        for name, pages in self._pages.items():
+            for tensor in pages.tensors:
+                self.layers[name].state.pop(tensor.name, None)
 
-    def named_pages(self) -> dict[str, Tensor]:
+    def named_pages(self, grouping: Grouping) -> dict[str, Tensor]:
         return {
-            f"{layer_name}.{name}": layer.state[name]
-            for layer_name, layer in self.layers.items()
-            if layer.pages
-            for name in layer.pages.widths
+            f"{name}.{tensor.name}": self.layers[name].state[tensor.name]
+            for name in grouping.layers
+            for tensor in self._pages[name].tensors
         }
-
-    def paged_tensors(self) -> list[Tensor]:
-        return list(self.named_pages().values())
 
     def zero_blocks(self, blocks: list[int]) -> None:
         """On Ascend, `index_fill_` would copy the whole tensor."""
         index = self.device.upload(np.array(blocks))
-        for pages in self.paged_tensors():
-            pages.index_copy_(0, index, pages.new_zeros(len(blocks), *pages.shape[1:]))
+        for lane in self.lanes:
+            lane.index_copy_(0, index, lane.new_zeros(len(blocks), *lane.shape[1:]))
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         source, target = self.device.upload(np.array(pairs).T.copy())
-        for pages in self.paged_tensors():
-            pages.index_copy_(0, target, pages[source])
+        for lane in self.lanes:
+            lane.index_copy_(0, target, lane[source])

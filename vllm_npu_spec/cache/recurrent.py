@@ -34,7 +34,8 @@ def kept_per_row(config: VllmConfig) -> dict[str, PerRow]:
         torch.float32, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
     )
     return {
-        # `DeltaRule` wants a place for each token of a decode, which only a shallow model lacks.
+        # A state for each layer. `DeltaRule` also uses the padding row's as scratch, one for each
+        # of a decode's k + 1 tokens, so a model with fewer layers than that gets more.
         "states": PerRow((max(depth, k + 1), heads, value_size, key_size), state_dtype),
         # The convolution's last inputs, then those of the drafts.
         "history": PerRow((depth, text.linear_conv_kernel_dim - 1 + k, channels), dtype),

@@ -12,7 +12,9 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.declarations import stateful_layers
 from vllm_npu_spec.cache.forward import Forward
+from vllm_npu_spec.cache.grouping import group_layers
 from vllm_npu_spec.cache.pool import Cache
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.loading.packing import fuse_norms, pack_weights
 from vllm_npu_spec.loading.rotation import fold_rotation
@@ -30,16 +32,15 @@ from vllm_npu_spec.spec_decode.registry import PROPOSERS
 from vllm_npu_spec.state.rows import Rows
 
 
-def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
+def load(device: Device, config: VllmConfig) -> Step:
     # Loading and capture collect garbage many times, and each would walk all that was imported.
     freeze_gc_heap()
-    spec, block_size = config.speculative_config, config.cache_config.block_size
+    spec = config.speculative_config
     rows = Rows(
         device,
         max_requests=config.scheduler_config.max_num_seqs,
         max_len=config.model_config.max_model_len,
         max_drafts=config.num_speculative_tokens,
-        block_tokens=block_size * config.parallel_config.decode_context_parallel_size,
     )
     with checked_loading(config):
         with _explaining(config.model_config.model, Proposer.if_weights_missing):
@@ -59,16 +60,26 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Cache]:
     pack_weights(device.kernels, models, config.model_config)
 
     synthetic = spec and spec.rejection_sample_method == "synthetic"
-    step = Step(
+    return Step(
         rows=rows,
+        cache=_cache_for(models, config, rows),
         target=Forward(target, "target", config, rows),
         sampler=Sampler(device, config, rows.padding + 1),
         proposer=proposer,
         synthetic=SyntheticAcceptance(device, spec) if synthetic else None,
         counts_nans=envs.VLLM_COMPUTE_NANS_IN_LOGITS,  # VLLM_RAISE_ON_LOGIT_NANS sets it too
     )
+
+
+def _cache_for(models: list[VllmModule], config: VllmConfig, rows: Rows) -> Cache:
     layers = {name: layer for model in models for name, layer in stateful_layers(model).items()}
-    return step, Cache(device, layers, rows.padding + 1, block_size, config.model_config.dtype)
+    pages = {name: layer.pages for name, layer in layers.items() if layer.pages}
+    groupings = group_layers(pages, Decisions.of(config).grouping_len)
+    block_size = config.cache_config.block_size
+    # Draft passes and slack rows reach past the longest text. They find block 0 there.
+    reach = config.model_config.max_model_len + 3 * rows.max_drafts + 2
+    columns = reach // (block_size * config.parallel_config.decode_context_parallel_size) + 2
+    return Cache(rows.device, layers, groupings, (rows.padding + 1, columns), block_size)
 
 
 def _load_proposer(config: VllmConfig, target: VllmModule, rows: Rows) -> Proposer:

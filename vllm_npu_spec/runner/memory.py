@@ -10,13 +10,13 @@ from vllm_npu_spec.state.batch import Batch, Segment
 MIB = 1 << 20
 
 
-def kv_cache_bytes(launcher: Launcher, cache: Cache) -> int:
-    config, device = launcher.config, launcher.device
+def kv_cache_bytes(launcher: Launcher) -> int:
+    config, device, cache = launcher.config, launcher.device, launcher.step.cache
     if asked := config.cache_config.kv_cache_memory_bytes:
         return asked
     max_requests, max_len = config.scheduler_config.max_num_seqs, config.model_config.max_model_len
-    block_tokens = cache.block_size * config.parallel_config.decode_context_parallel_size
-    blocks = max_len // block_tokens + 2
+    shards = config.parallel_config.decode_context_parallel_size
+    blocks = cache.most_blocks(max_len // shards, config.max_in_flight_tokens)
     need = range(cache.nbytes(blocks + 1), cache.nbytes(blocks * max_requests + 1))
     share = config.cache_config.resolved_gpu_memory_utilization
     free = device.kv_cache_bytes(lambda: _profile_run(launcher, cache), share, need)

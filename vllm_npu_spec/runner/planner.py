@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from vllm.v1.core.sched.output import SchedulerOutput
-
 from vllm_npu_spec.decisions import REREAD_TOKENS
 from vllm_npu_spec.runner.launcher import Launch, Launcher
 from vllm_npu_spec.runner.requests import Requests
+from vllm_npu_spec.runner.schedule import Schedule
 from vllm_npu_spec.runner.sync import NO_GRAPH, RankBatch, from_first_rank, gather_batches
 from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
 from vllm_npu_spec.state.batch import Batch, Segment
@@ -18,7 +17,7 @@ class Plan:
     launch: Launch
     requests: dict[str, Request]  # in the batch's order
     chunks: dict[str, int]  # the lengths of the prefills, which come last
-    places: list[int]  # the last segment of each request
+    last_segments: list[int]  # of each request
 
     def segments(self, drafts: dict[str, int], padding_row: int) -> list[Segment]:
         """`drafts` is how many each request may accept."""
@@ -50,13 +49,13 @@ class Plan:
 
 class Planner:
     def __init__(self, launcher: Launcher) -> None:
-        self.launcher, self.config = launcher, launcher.config
+        self.launcher = launcher
         self.decisions = decisions = launcher.decisions
         self.adaptive = AdaptiveDrafting(decisions.draft_counts) if decisions.adaptive else None
 
-    def plan(self, schedule: SchedulerOutput, running: Requests) -> Plan:
+    def plan(self, schedule: Schedule, running: Requests) -> Plan:
         decodes, prefills = [], []
-        for name, num_tokens in schedule.num_scheduled_tokens.items():
+        for name, num_tokens in schedule.num_tokens.items():
             # A prompt with one token left runs as a decode without drafts.
             if (left := running[name].prefill_left) > 1 or name in running.prompt_logprobs:
                 prefills.append((min(num_tokens, left), name))
@@ -64,23 +63,24 @@ class Planner:
                 decodes.append(name)
         chunks = {name: length for length, name in sorted(prefills)}
 
-        spec, k = self.config.speculative_config, self.config.num_speculative_tokens
-        if spec and spec.num_speculative_tokens_per_batch_size:
-            k = schedule.num_spec_tokens_to_schedule
+        k = schedule.k
         if self.adaptive and not chunks:
             size = self.launcher.graphs.padded_size(len(decodes)) or len(decodes)
             k = from_first_rank(self.adaptive.choose(size, k))
         segments = len(decodes) + self._riding_segments(chunks, running, k)
-        needs_drafts = not schedule.skip_drafts
         launch = self.sync_ranks(
-            RankBatch(k, len(decodes), len(chunks), sum(chunks.values()), segments, needs_drafts),
+            RankBatch(
+                k, len(decodes), len(chunks), sum(chunks.values()), segments, schedule.needs_drafts
+            ),
             list(chunks.values()),
         )
-        places = list(range(len(decodes)))
+        last_segments = list(range(len(decodes)))
         for length in chunks.values():
             count = -(-length // (launch.batch.k + 1)) if launch.replay else 1
-            places.append((places[-1] if places else -1) + count)
-        return Plan(launch, {name: running[name] for name in (*decodes, *chunks)}, chunks, places)
+            last_segments.append((last_segments[-1] if last_segments else -1) + count)
+        return Plan(
+            launch, {name: running[name] for name in (*decodes, *chunks)}, chunks, last_segments
+        )
 
     def _riding_segments(self, chunks: dict[str, int], running: Requests, k: int) -> int:
         """How many segments the prefills would take in a graph."""

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.v1.outputs import LogprobsTensors
 
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.runner.step import Step
@@ -41,8 +40,7 @@ class PromptLogprobs:
             )
             self._parts.append(self.device.copy_out(scores))
 
-    def result(self) -> LogprobsTensors | None:
-        """Waits for the device. None for a prompt with nothing to score."""
+    def result(self) -> list[Tensor]:
+        """The fields of `Scores`, or none for a prompt with nothing to score. Waits for them."""
         columns = zip(*(wait() for wait in self._parts), strict=True)
-        tensors = [torch.from_numpy(np.concatenate(column)) for column in columns]
-        return LogprobsTensors(*tensors) if tensors else None
+        return [torch.from_numpy(np.concatenate(column)) for column in columns]

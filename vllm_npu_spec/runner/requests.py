@@ -1,9 +1,9 @@
 """The running requests, kept in step with the scheduler."""
 
 from torch import Tensor
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from vllm_npu_spec.runner.prompt_logprobs import PromptLogprobs
+from vllm_npu_spec.runner.schedule import NewRequest, Schedule
 from vllm_npu_spec.runner.step import Step
 from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.state.rows import Request
@@ -16,20 +16,15 @@ class Requests(dict[str, Request]):
         self.variants: dict[str, Variant] = {}
         self.prompt_logprobs: dict[str, PromptLogprobs] = {}
 
-    def update_from(self, schedule: SchedulerOutput) -> None:
-        # A preempted request comes back as a new one, with its output so far in its prefill.
-        # A session of streaming input is listed as preempted after each answer.
-        for request_id in sorted({*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())}):
-            self._remove(request_id)
-        blocks = [(self._admit(new), new.block_ids[0]) for new in schedule.scheduled_new_reqs]
-        cached = schedule.scheduled_cached_reqs
-        changes = zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
-        for request_id, computed_bound, new_blocks in changes:
-            request = self[request_id]
-            request.computed_bound = computed_bound
-            if new_blocks:
-                blocks.append((request, new_blocks[0]))
-        self.step.rows.append_blocks(blocks)
+    def update_from(self, schedule: Schedule) -> None:
+        for name in schedule.ended:
+            self._remove(name)
+        for name, new in schedule.new.items():
+            self._admit(name, new, schedule.computed_bounds[name])
+        for name, bound in schedule.computed_bounds.items():
+            self[name].computed_bound = bound
+        new_blocks = {self[name].row: blocks for name, blocks in schedule.new_blocks.items()}
+        self.step.cache.tables.append(new_blocks)
 
     def score_prompts(self, chunks: dict[str, int], hidden: Tensor) -> dict[str, PromptLogprobs]:
         """Score the prefills, whose states come last in `hidden`. Return the finished prompts."""
@@ -42,16 +37,14 @@ class Requests(dict[str, Request]):
             first += length
         return complete
 
-    def _admit(self, new: NewRequestData) -> Request:
-        rows = self.step.rows
-        request = self[new.req_id] = rows.admit(
-            new.sampling_params, new.prefill_token_ids, new.prompt_len, new.num_computed_tokens
-        )
-        self.step.target.state.clear_row(request.row)
-        self.variants[new.req_id] = self.step.sampler.admit(request)
+    def _admit(self, name: str, new: NewRequest, computed: int) -> None:
+        step = self.step
+        request = self[name] = step.rows.admit(*new, computed)
+        step.cache.tables.clear(request.row)
+        step.target.state.clear_row(request.row)
+        self.variants[name] = step.sampler.admit(request)
         if PromptLogprobs.wanted(request):
-            self.prompt_logprobs[new.req_id] = PromptLogprobs(rows.device, self.step, request)
-        return request
+            self.prompt_logprobs[name] = PromptLogprobs(step.rows.device, step, request)
 
     def _remove(self, request_id: str) -> None:
         if request := self.pop(request_id, None):

@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
-from vllm_npu_spec.adapter.output import StepOutput
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.runner.kinds import StepKind
 from vllm_npu_spec.runner.launcher import Launch, Launcher
 from vllm_npu_spec.runner.planner import Plan, Planner
 from vllm_npu_spec.runner.requests import Requests
+from vllm_npu_spec.runner.result import StepResult
+from vllm_npu_spec.runner.schedule import GrammarMasks, Schedule
 from vllm_npu_spec.runner.step import Outcome, Step
 from vllm_npu_spec.runner.structured import GrammarExchange
 from vllm_npu_spec.runner.sync import RankBatch
@@ -36,19 +35,18 @@ class Runner:
         self.launcher = Launcher(device, config, step)
         self.planner = Planner(self.launcher)
         self.grammars = GrammarExchange(step, config.num_speculative_tokens)
-        self.stats: Counter[str] = Counter(
-            decode_steps=0, replays=0, prefill_steps=0, prefill_replays=0
-        )
+        self._steps: Counter[tuple[StepKind, bool]] = Counter()  # by kind, and if it has a prefill
+        self._idle_steps = 0
         self.launch_seconds = 0.0
         self._warns_of_size = get_tp_group().is_first_rank
         has_drafter = step.proposer is not None and step.proposer.model is not None
         self._watch = AcceptanceWatch() if has_drafter and step.synthetic is None else None
 
-    def launch(self, schedule: SchedulerOutput, masks: GrammarOutput | None) -> StepOutput:
+    def launch(self, schedule: Schedule, masks: GrammarMasks) -> StepResult:
         plan = self.planner.plan(schedule, self.requests)
         batch, padding = plan.launch.batch, self.step.rows.padding
         variant = reduce(or_, {self.requests.variants[name] for name in plan.requests})
-        drafts = {name: len(ids) for name, ids in schedule.scheduled_spec_decode_tokens.items()}
+        drafts = {name: len(ids) for name, ids in schedule.drafts.items()}
         if Variant.PROCESSORS in variant:
             drafts |= dict.fromkeys(self.grammars.take_masks(plan, schedule, masks), 0)
         segments = plan.segments(drafts, padding)
@@ -60,20 +58,21 @@ class Runner:
         outcome = self.launcher.run(plan.launch, variant)
         self.launch_seconds += time.perf_counter() - started
         seconds = stop_timer() if stop_timer else None
-        self.stats["prefill_steps" if plan.chunks else "decode_steps"] += 1
-        self.stats["prefill_replays" if plan.chunks else "replays"] += plan.launch.replay
-        if (kind := self._kind(plan.launch)) is StepKind.EAGER_SIZE and self._warns_of_size:
+        kind = self._kind(plan.launch)
+        self._steps[kind, bool(plan.chunks)] += 1
+        if kind is StepKind.EAGER_SIZE and self._warns_of_size:
             self._warn_of_size(batch)
 
-        return StepOutput(
+        return StepResult(
             batch=batch,
+            kind=kind,
+            scheduled_tokens=sum(schedule.num_tokens.values()),
             request_ids=list(plan.requests),
-            places=plan.places,
+            last_segments=plan.last_segments,
             finishes_prompt=[n == plan.requests[r].prefill_left for r, n in plan.chunks.items()],
             wait=self.device.copy_out([outcome.report, *self._asked_scores(plan, outcome)]),
             wait_for_nans=None if outcome.nans is None else self.device.copy_out([outcome.nans]),
             prompt_logprobs=self.requests.score_prompts(plan.chunks, outcome.verified.hidden),
-            graph_stat=self._graph_stat(batch, kind, schedule.total_num_scheduled_tokens),
             observe=partial(self._observe, batch, seconds),
         )
 
@@ -82,12 +81,16 @@ class Runner:
         launch = self.planner.sync_ranks(RankBatch(), [])
         launch.batch.fill(self.device, [], self.step.rows.padding)
         self.launcher.run(launch, Variant.GREEDY)
-        self.stats["idle_steps"] += 1
+        self._idle_steps += 1
 
     def graph_stats(self) -> dict[str, Any]:
-        graphs = self.launcher.graphs
+        graphs, steps = self.launcher.graphs, self._steps
         return {
-            **self.stats,
+            "decode_steps": sum(steps[kind, False] for kind in StepKind),
+            "replays": steps[StepKind.REPLAYED, False],
+            "prefill_steps": sum(steps[kind, True] for kind in StepKind),
+            "prefill_replays": steps[StepKind.REPLAYED, True],
+            "idle_steps": self._idle_steps,
             "graphs": len(graphs),
             "batch_sizes": graphs.sizes,
             "tasks": graphs.tasks_by_role(),
@@ -125,12 +128,6 @@ class Runner:
             "(if you list capture sizes, extend the list), or lower --max-num-seqs to %d.",
             *(batch.num_decodes, largest, flags, tokens, largest),
         )
-
-    @staticmethod
-    def _graph_stat(batch: Batch, kind: StepKind, scheduled: int) -> CUDAGraphStat:
-        padded = batch.layout.num_tokens
-        real = min(scheduled, padded)
-        return CUDAGraphStat(real, padded, padded - real, kind.value)
 
     def _observe(
         self,

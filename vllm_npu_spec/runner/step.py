@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_npu_spec.cache.forward import Forward
+from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.sampling.logprobs import Scores
@@ -24,7 +25,8 @@ from vllm_npu_spec.state.rows import Rows
 
 
 class Outcome(NamedTuple):
-    # [N + B + 2 D] int64, for the host: tokens, first positions, drafts verified, drafts accepted
+    # [N + B + 2 D] int64, for the host: the tokens drawn, how far each length was below its
+    # bound, and the drafts verified and accepted
     report: Tensor
     scores: Scores | None
     nans: Tensor | None  # [N] int32: NaN logits of each draw, if they are counted
@@ -35,6 +37,7 @@ class Outcome(NamedTuple):
 @dataclass(frozen=True)
 class Step:
     rows: Rows
+    cache: Cache
     target: Forward
     sampler: Sampler
     proposer: Proposer | None
@@ -49,37 +52,42 @@ class Step:
         return outcome
 
     def verify(self, batch: Batch, variant: Variant, graph_params: RoleParams) -> Outcome:
-        # The target runs on each request's last token and drafts, or on a chunk of its prompt.
-        start = self.rows.computed[batch.idx_mapping] + batch.tokens_before
-        meta = self.target.state.metadata(
-            batch, batch.layout, start, batch.seq_len_bounds, graph_params
-        )
-        inputs = self.target.tokens(batch, meta)
-        output = self.target(meta, inputs)
-        hidden, aux = output if isinstance(output, tuple) else (output, [])
+        rows, target = self.rows, self.target
 
-        # It samples after every one of them, as though the drafts before were accepted.
-        owner, offset, places = batch.sampled.segment, batch.sampled.offset, batch.logits_indices()
-        positions = meta.positions[places] + 1
-        draws = Draws(batch.idx_mapping[owner], positions, offset, batch.k, self.rows.tokens)
-        logits = self.target.model.compute_logits(hidden.index_select(0, places))
+        # 1. Run the target. A segment is a request's last token and drafts, or part of a prompt.
+        start = rows.computed[batch.idx_mapping] + batch.tokens_before  # [B]: its first position
+        meta = target.state.metadata(batch, batch.layout, start, batch.seq_len_bounds, graph_params)
+        input_ids = target.tokens(batch, meta)  # [T]
+        output = target(meta, input_ids)
+        hidden, aux_hidden = output if isinstance(output, tuple) else (output, [])
+
+        # 2. Draw a token after each of a decode's k + 1, as though the drafts before were accepted.
+        logits_indices = batch.logits_indices()  # [N], into the T tokens
+        segment, drafts_before = batch.sampled.segment, batch.sampled.offset  # [N] each
+        positions = meta.positions[logits_indices] + 1
+        draws = Draws(batch.idx_mapping[segment], positions, drafts_before, batch.k, rows.tokens)
+        logits = target.model.compute_logits(hidden.index_select(0, logits_indices))
         nans = logits.isnan().sum(-1, dtype=torch.int32) if self.counts_nans else None
-        tokens, scores = self.sampler(logits, draws, variant)
+        drawn, scores = self.sampler(logits, draws, variant)
 
-        # The drafts that equal those samples stand, and the sample after them is the new token.
-        tokens, limit, accepted = self._accept(batch, inputs, tokens, draws)
-        last_draw = accepted
-        if chunks := batch.size - batch.num_decodes:
-            last_draw = torch.cat([accepted, accepted.new_zeros(chunks)])
-        verified = Verified(start, batch.first_sampled + last_draw, hidden, aux)
-        self.target.state.commit(meta, verified.last)
-        new_token = tokens[batch.sampled.query_start_loc[:-1] + last_draw]
-        emitting = self.rows.advance(batch.result_rows, verified.computed, new_token)
+        # 3. Drafts stand while they equal those draws, and the draw after them is the new token.
+        drawn, num_verified, num_accepted = self._accept(batch, input_ids, drawn, draws)
+        last_draw = num_accepted  # [B]: which of its segment's draws that is
+        if num_chunks := batch.size - batch.num_decodes:  # An eager chunk has only one.
+            last_draw = torch.cat([num_accepted, num_accepted.new_zeros(num_chunks)])
+        new_token = drawn[batch.sampled.query_start_loc[:-1] + last_draw]
+
+        # 4. Keep what stands: in recurrent state, in the rows, and in the sampler's counts.
+        verified = Verified(start, batch.first_sampled + last_draw, hidden, aux_hidden)
+        target.state.commit(meta, verified.last)
+        emitting = rows.advance(batch.result_rows, verified.computed, new_token)
         if Variant.PROCESSORS in variant:
-            following = Draws(emitting, verified.computed + 1, last_draw, batch.k, self.rows.tokens)
-            self.sampler.commit(emitting[owner], tokens, offset <= last_draw[owner], following)
-        ahead = batch.seq_len_bounds.device() - meta.span.seq_lens
-        report = torch.cat([tokens, ahead, limit, accepted])
+            stands = drafts_before <= last_draw[segment]
+            following = Draws(emitting, verified.computed + 1, last_draw, batch.k, rows.tokens)
+            self.sampler.commit(emitting[segment], drawn, stands, following)
+
+        ahead = meta.span.seq_len_bounds.device() - meta.span.seq_lens
+        report = torch.cat([drawn, ahead, num_verified, num_accepted])
         return Outcome(report, scores, nans, verified, emitting)
 
     def draft(

@@ -98,7 +98,9 @@ class Proposer(ABC):
 
     has_model = True
     if_weights_missing = "{model} lacks weights: {names}. Download it again."
-    extra_rows = 0  # by which its longest query exceeds the target's k + 1
+    # How many more tokens a request has in the drafter's longest pass than the target's k + 1.
+    # Devices limit the query rows of a decode, so this lowers the largest k.
+    extra_rows = 0
     model: VllmModule | None = None
 
     @classmethod

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.sampling_params import SamplingParams
+from vllm import SamplingParams
 
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.ops import lookup
@@ -20,7 +20,6 @@ class Request:
     prefill: np.ndarray  # the prompt and, after a preemption, the output so far
     prompt_len: int
     computed_bound: int  # exact during the prefill; later it counts unread drafts as accepted
-    num_blocks: int = 0
 
     @property
     def prefill_left(self) -> int:
@@ -31,9 +30,7 @@ class Request:
 class Rows:
     """R rows. The last is for padding: it has no blocks, so it writes to no cache."""
 
-    def __init__(
-        self, device: Device, max_requests: int, max_len: int, max_drafts: int, block_tokens: int
-    ) -> None:
+    def __init__(self, device: Device, max_requests: int, max_len: int, max_drafts: int) -> None:
         self.device = device
         self.padding, self.max_drafts = max_requests, max_drafts
         self._free = list(reversed(range(max_requests)))
@@ -44,9 +41,6 @@ class Rows:
         self.computed = device.zeros((count,), torch.int64)
         self.prefill_len = device.zeros((count,), torch.int64)
         self.drafted = device.zeros((count,), torch.int64)  # [R]: how many drafts are real
-        # Draft passes and slack rows reach past `max_len`; they find block 0 there.
-        width = (max_len + 3 * max_drafts + 2) // block_tokens + 2
-        self.block_table = device.zeros((count, width), torch.int32)
 
     def admit(
         self, sampling_params: SamplingParams, prefill: list[int], prompt_len: int, computed: int
@@ -60,23 +54,10 @@ class Rows:
         self.computed[request.row].fill_(computed)
         self.prefill_len[request.row].fill_(len(prefill))
         self.drafted[request.row].zero_()
-        self.block_table[request.row].zero_()
         return request
 
     def release(self, request: Request) -> None:
         self._free.append(request.row)
-
-    def append_blocks(self, additions: list[tuple[Request, list[int]]]) -> None:
-        """One copy for the whole batch."""
-        places: list[int] = []
-        for request, blocks in additions:
-            first = request.row * self.block_table.shape[1] + request.num_blocks
-            places += range(first, first + len(blocks))
-            request.num_blocks += len(blocks)
-        if places:
-            ids = [block for _, blocks in additions for block in blocks]
-            packed = self.device.upload(np.array([places, ids]))
-            self.block_table.view(-1).index_copy_(0, packed[0], packed[1].int())
 
     def advance(self, rows: Tensor, computed: Tensor, token: Tensor) -> Tensor:
         """Record a verified step, and return the rows that may take drafts.

@@ -1,6 +1,7 @@
 """Paged attention, sharded or with slack, equals plain attention over the same keys."""
 
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers.engine import BLOCK, DTYPE, EXACT
+from vllm_npu_spec.cache.block_tables import CacheGroup
 from vllm_npu_spec.cache.context_parallel import Shard, merge, merge_pair
 from vllm_npu_spec.cache.metadata import Metadata, Paging
 from vllm_npu_spec.devices import get_device
@@ -72,6 +74,7 @@ def test_sharded_attention_equals_unsharded(starts, k, world, latent, data):
     layout = Layout.of([queries] * len(starts), device.upload)
     ends, start = Bounds(bounds, device.upload(bounds), slack), device.upload(np.array(starts))
     everything = Layout.of([len(key) for key in keys], device.upload)
+    batch, group = SimpleNamespace(idx_mapping=slice(None)), CacheGroup(table, None, BLOCK)
     to, board, ranks = device.torch_device, {}, []
     for rank in range(world):
         paging = Paging(BLOCK, 10_000, RehearsedShard(rank, world, board))
@@ -79,7 +82,7 @@ def test_sharded_attention_equals_unsharded(starts, k, world, latent, data):
         slots = paging.slot_mapping(table, everything.segment, everything.offset)
         device.kernels.write_kv(torch.cat(keys).to(to), torch.cat(values).to(to), cache, slots)
         own = query[:, rank * HEADS : (rank + 1) * HEADS].to(to)
-        meta = Metadata.derive(None, paging, table, layout, start, ends, len(starts), None)
+        meta = Metadata.derive(batch, paging, group, layout, start, ends, len(starts), None)
         ranks.append((meta, cache, own[..., :512], own[..., 512:] if latent else None))
 
     if world == 1:

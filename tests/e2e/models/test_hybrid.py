@@ -156,7 +156,7 @@ def test_states_that_do_not_fit_name_the_flag():
     device = SimpleNamespace(zeros=Mock(side_effect=torch.OutOfMemoryError))
     layer = SimpleNamespace(per_row={"states": torch.empty(2)})
     with pytest.raises(ValueError, match=r"state of 8 requests does not fit.*--max-num-seqs"):
-        Cache(device, {"delta": layer}, 8 + 1, 32, torch.float32)
+        Cache(device, {"delta": layer}, [], (8 + 1, 4), 32)
 
 
 def test_what_recurrent_state_rules_out_is_refused_by_name(zoo):

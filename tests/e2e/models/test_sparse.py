@@ -231,8 +231,8 @@ def test_an_override_lets_layers_reuse_a_selection_and_drops_their_cache(zoo):
     overrides = {"use_index_cache": True, "index_topk_freq": 4}
     with engine(whole, **OPTIONS, enforce_eager=True, hf_overrides=overrides) as llm:
         assert_matches(llm, Checkpoint(whole.path, reference))
-        widths = [pages.shape[-1] for pages in worker_of(llm).cache.paged_tensors()]
-    assert widths == [512, 64, 128] * 2 + [512, 64]
+        widths = [pages.shape[-1] for pages in worker_of(llm).cache.lanes]
+    assert sorted(widths) == [64] * 3 + [128] * 2 + [512] * 3
 
 
 def test_modelslims_export_of_glm5_with_its_rotated_mtp_module():

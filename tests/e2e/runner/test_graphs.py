@@ -82,7 +82,7 @@ def test_a_batch_that_shrinks_and_regrows_accepts_as_in_eager_mode(zoo, plugin_l
 
 def test_padding_writes_to_no_block(zoo):
     with engine(zoo.target(), drafted_by(zoo.noisy(), 3), batch_sizes=[8]) as llm:
-        tensors = worker_of(llm).cache.paged_tensors()
+        tensors = worker_of(llm).cache.lanes
         assert not any(pages.any() for pages in tensors)
         generate(llm, prompts_of(3), greedy(6))
         for pages in tensors:
@@ -106,8 +106,8 @@ def test_a_launch_line_for_vllm_ascend(zoo, plugin_log):
         runner.launch = lambda *args: seen.append(launch(*args)) or seen[-1]
         prompts = prompts_of(4, 5)
         assert_greedy(target, prompts, generate(llm, prompts, greedy(5)))
-    assert [output.graph_stat.runtime_mode for output in seen[:2]] == ["NONE (prefill)", "FULL"]
-    assert seen[1].graph_stat.num_padded_tokens == 6
+    assert [result.kind.value for result in seen[:2]] == ["NONE (prefill)", "FULL"]
+    assert seen[1].batch.layout.num_tokens == 6
     for line in (
         "PIECEWISE becomes FULL_DECODE_ONLY",
         "enable_cpu_binding",

@@ -39,7 +39,7 @@ OPTIONS = dict(batch_sizes=[4], max_num_batched_tokens=100)
 
 
 def block_bytes(worker):
-    return sum(pages[0].nbytes for pages in worker.cache.paged_tensors())
+    return sum(pages[0].nbytes for pages in worker.cache.lanes)
 
 
 def serve_mtp(zoo, family, **options):

@@ -1,6 +1,6 @@
 """A block's mark: a small page that crosses with it, and says which text its keys belong to.
 
-It holds a digest of all that came before the block, and then the block's own token ids.
+It holds a digest of all that came before the block, its cache group, and its own token ids.
 """
 
 import hashlib
@@ -17,13 +17,22 @@ DIGEST = 4  # int32 values
 UNUSED = -1  # where a mark reaches past its prompt; a cleared mark is all of these
 
 
+class Block(NamedTuple):
+    id: int
+    group: int
+    number: int  # how many blocks of its text come before it
+
+
 class Prompt(NamedTuple):
-    """Some blocks in a row, and the text that they should hold."""
+    """Some blocks, and the text that they should hold."""
 
     tokens: list[int]
     salt: str | None
-    first: int  # how many blocks come before them
-    blocks: list[int]
+    blocks: list[Block]
+
+    @property
+    def ids(self) -> list[int]:
+        return [block.id for block in self.blocks]
 
 
 class Marks:
@@ -34,7 +43,7 @@ class Marks:
         self._block_tokens = block_size * config.parallel_config.decode_context_parallel_size
         # An Eagle head's key at a position also depends on the next token.
         self._length = self._block_tokens + config.num_hash_lookahead_tokens
-        shape = (num_blocks, block_size, 1, -(-(DIGEST + self._length) // block_size))
+        shape = (num_blocks, block_size, 1, -(-(DIGEST + 1 + self._length) // block_size))
         size, alignment = int(np.prod(shape)), device.transfer_alignment
         pool = device.zeros((size + alignment // 4,), torch.int32)
         start = -pool.data_ptr() % alignment // 4
@@ -42,14 +51,14 @@ class Marks:
         self._rows = self.pages.view(num_blocks, -1)
 
     def write(self, prompt: Prompt) -> None:
-        self._store(prompt.blocks, self._marks_of(prompt))
+        self._store(prompt.ids, self._marks_of(prompt))
 
     def clear(self, blocks: list[int]) -> None:
         self._store(blocks, np.full((len(blocks), self._rows.shape[1]), UNUSED, np.int32))
 
     def compare(self, prompt: Prompt) -> Callable[[], bool]:
         """Queue a read of the marks. The result waits for it, and says if they are the prompt's."""
-        index = self._device.upload(np.array(prompt.blocks))
+        index = self._device.upload(np.array(prompt.ids))
         wait = self._device.copy_out([self._rows.index_select(0, index)])
         expected = self._marks_of(prompt)
         # A longer prompt may have marked the last block since, which changes none of our keys.
@@ -64,11 +73,12 @@ class Marks:
         """[blocks, width], in int32."""
         tokens, size = np.array(prompt.tokens, np.int32), self._block_tokens
         before = hashlib.blake2b(repr((prompt.salt, self._shard)).encode(), digest_size=4 * DIGEST)
-        before.update(tokens[: prompt.first * size].tobytes())
+        digests = []
+        for first in range(0, len(tokens), size):
+            digests.append(np.frombuffer(before.digest(), np.int32))
+            before.update(tokens[first : first + size].tobytes())
         marks = np.full((len(prompt.blocks), self._rows.shape[1]), UNUSED, np.int32)
-        for number, mark in enumerate(marks, prompt.first):
-            own = tokens[number * size :][: self._length]
-            mark[:DIGEST] = np.frombuffer(before.digest(), np.int32)
-            mark[DIGEST : DIGEST + len(own)] = own
-            before.update(own[:size].tobytes())
+        for mark, (_, group, number) in zip(marks, prompt.blocks, strict=True):
+            content = np.r_[digests[number], group, tokens[number * size :][: self._length]]
+            mark[: len(content)] = content
         return marks

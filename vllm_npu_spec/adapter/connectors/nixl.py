@@ -32,7 +32,7 @@ class RemotePrefill(msgspec.Struct):
     remote_request_id: str
     remote_host: str
     remote_port: Size
-    remote_block_ids: tuple[list[Count]]
+    remote_block_ids: list[list[Count]]
     remote_num_tokens: Count | None = None
     remote_blocks_expiry_time: float | None = None
     remote_lease_extension: float | None = None
@@ -115,13 +115,15 @@ class NixlConnector(CheckedParams, VerifiedLoads, NixlBaseConnector):
                 f"{remote.remote_engine_id!r}"
             )
         # The connector pairs the two sides' blocks from the last one backwards.
-        prompt, blocks = request.num_prompt_tokens, len(remote.remote_block_ids[0])
+        prompt, blocks = request.num_prompt_tokens, list(map(len, remote.remote_block_ids))
         tokens = remote.remote_num_tokens or prompt
-        fits = tokens <= prompt and blocks == -(-tokens // self.block_tokens)
+        whole = -(-tokens // self.block_tokens)
+        expected = [min(whole, most or whole) for most in self.connector_scheduler.blocks_per_sw]
+        fits = tokens <= prompt and blocks == expected
         if not fits and not request.abort_immediately:  # That one only frees the blocks.
             raise ValueError(
-                f"they name {tokens} tokens in {blocks} blocks, but the prompt has {prompt} "
-                f"tokens and a block here has {self.block_tokens}"
+                f"they name {tokens} tokens in {' + '.join(map(str, blocks))} blocks, but the "
+                f"prompt has {prompt} tokens and a block here has {self.block_tokens}"
             )
         self.claim((remote.remote_engine_id, remote.remote_request_id))
         return {"do_remote_prefill": True, **msgspec.structs.asdict(remote)}

@@ -7,14 +7,14 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from vllm.config import ModelConfig, VllmConfig
 
+from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.decisions import Decisions
-from vllm_npu_spec.devices.interface import Device
 
 SAMPLES, SAMPLE_BYTES = 64, 256  # of each weight file
 
 
 def peer_requirements(
-    config: VllmConfig, device: Device, block_bytes: int, drafter_caches: bool, replicated: bool
+    config: VllmConfig, cache: Cache, drafter_caches: bool, replicated: bool
 ) -> str:
     """K is not among them, as the first draft pass stores the same keys for any K.
 
@@ -29,10 +29,11 @@ def peer_requirements(
         "drafter": drafter,
         "dtype": str(model.dtype).removeprefix("torch."),
         # Kernels differ in the order in which they store a rotary key's elements.
-        "device": device.name,
+        "device": cache.device.name,
         "fused": Decisions.of(config).fused,
         "block_size": config.cache_config.block_size,
-        "block_bytes": block_bytes,
+        "block_bytes": cache.nbytes(1),
+        "windows": ",".join(str(group.window or "all") for group in cache.groupings),
         # A page is [tokens, heads, width], so a connector cannot cut it by head.
         "tensor_parallel_size": "any" if replicated else parallel.tensor_parallel_size,
         "decode_context_parallel_size": parallel.decode_context_parallel_size,

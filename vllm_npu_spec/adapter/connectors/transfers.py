@@ -19,7 +19,7 @@ from vllm_npu_spec.log import logger
 
 # Connectors want a layer number in each name. NIXL reads in the order of the names, and this one
 # comes last: if a block gets a new owner during a read, its mark is cleared by then.
-MARKS = "~marks.0.tokens"
+MARKS = "~marks.{group}.tokens"
 
 
 def connect(
@@ -28,9 +28,7 @@ def connect(
     """A connector wants one tensor a layer, so each paged tensor is shown as a layer of its own."""
     whole = config.parallel_config.decode_context_parallel_size == 1
     alike = all(layer.pages.replicated for layer in cache.layers.values() if layer.pages)
-    requirements = peer_requirements(
-        config, cache.device, cache.nbytes(1), drafter_caches, whole and alike
-    )
+    requirements = peer_requirements(config, cache, drafter_caches, whole and alike)
     logger.info("KV transfers need a peer with %s.", requirements)
     shard = 0 if whole and alike else get_tp_group().rank_in_group
     marks = Marks(config, cache.device, planned.num_blocks, shard)
@@ -38,23 +36,25 @@ def connect(
     # Connectors pair the two sides' tensors by name, and report one that finds no partner. So
     # with the requirements in the names, servers that disagree move nothing, and the log says why.
     # Each view is [blocks, heads, tokens, width], without the spare blocks.
-    views = {
-        f"{name} (both servers need {requirements})": pages[: planned.num_blocks].transpose(1, 2)
-        for name, pages in (cache.named_pages() | {MARKS: marks.pages}).items()
-    }
-    specs = {
-        name: (MLAAttentionSpec if alike else AttentionSpec)(
-            block_size=cache.block_size,
-            num_kv_heads=view.shape[1],
-            head_size=view.shape[3],
-            head_size_v=0,
-            dtype=view.dtype,
-        )
-        for name, view in views.items()
-    }
-    (group,) = planned.kv_cache_groups
-    group = replace(group, kv_cache_specs=specs)
-    shown = replace(planned, kv_cache_groups=[group], global_kv_cache_groups=(group,))
+    views, groups = {}, []
+    for index, (ours, theirs) in enumerate(
+        zip(cache.groupings, planned.kv_cache_groups, strict=True)
+    ):
+        specs = {}
+        for name, pages in (
+            cache.named_pages(ours) | {MARKS.format(group=index): marks.pages}
+        ).items():
+            name += f" (both servers need {requirements})"
+            views[name] = view = pages[: planned.num_blocks].transpose(1, 2)
+            specs[name] = (MLAAttentionSpec if alike else AttentionSpec)(
+                block_size=cache.block_size,
+                num_kv_heads=view.shape[1],
+                head_size=view.shape[3],
+                head_size_v=0,
+                dtype=view.dtype,
+            )
+        groups.append(replace(theirs, kv_cache_specs=specs))
+    shown = replace(planned, kv_cache_groups=groups, global_kv_cache_groups=tuple(groups))
     config = _without_layers(config)
     with set_current_vllm_config(config):
         ensure_kv_transfer_initialized(config, shown)

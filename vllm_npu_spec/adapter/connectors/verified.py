@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -12,7 +13,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from vllm_npu_spec.adapter.connectors.marks import Marks, Prompt
+from vllm_npu_spec.adapter.connectors.marks import Block, Marks, Prompt
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.log import logger
 
@@ -41,6 +42,7 @@ class VerifiedLoads(KVConnectorBase_V1):
         self.block_tokens = vllm_config.cache_config.block_size * shards
         self._orders = MarkOrders()
         self._offered: dict[str, Request] = {}
+        self._cached_tokens: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # prefix hits
         self._expected: dict[str, Prompt] = {}  # the loads that are not yet reported
         self._broken: set[str] = set()  # those that failed by the connector's own account
         self._arrived: dict[str, Callable[[], bool]] = {}  # their comparisons, queued in this step
@@ -49,23 +51,29 @@ class VerifiedLoads(KVConnectorBase_V1):
 
     # In the scheduler.
 
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Any:
+        self._cached_tokens[request] = num_computed_tokens
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if (request.kv_transfer_params or {}).get("do_remote_decode"):
             self._offered[request.request_id] = request
         if num_external_tokens:
-            cached = sum(block.block_hash is not None for block in blocks.blocks[0])
-            end = cached * self.block_tokens + num_external_tokens
-            self._orders.expect[request.request_id] = self._prompt(request, cached, end)
+            cached = self._cached_tokens[request]
+            first, end = cached // self.block_tokens, cached + num_external_tokens
+            self._orders.expect[request.request_id] = self._prompt(request, first, end)
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
         orders, self._orders = self._orders, MarkOrders()
         news, cached = scheduler_output.scheduled_new_reqs, scheduler_output.scheduled_cached_reqs
         for new in news:  # If only a block's last token is computed again, its keys stay the same.
-            orders.clear += new.block_ids[0][(new.num_computed_tokens + 1) // self.block_tokens :]
-        orders.clear += [block for ids in cached.new_block_ids if ids for block in ids[0]]
+            first = (new.num_computed_tokens + 1) // self.block_tokens
+            orders.clear += [block for group in new.block_ids for block in group[first:]]
+        for groups in filter(None, cached.new_block_ids):
+            orders.clear += [block for group in groups for block in group]
         orders.clear += [target for _, target in scheduler_output.kv_cache_block_copies or ()]
 
         self._offered = {name: r for name, r in self._offered.items() if not r.is_finished()}
@@ -82,11 +90,16 @@ class VerifiedLoads(KVConnectorBase_V1):
 
     def _prompt(self, request: Request, first: int, end: int) -> Prompt:
         """With the blocks from number `first` to the one that holds token `end` - 1."""
-        (blocks,) = self._kv_cache_manager.get_block_ids(request.request_id)
-        blocks = blocks[first : -(-end // self.block_tokens)]
+        groups = self._kv_cache_manager.get_block_ids(request.request_id)
+        blocks = [
+            Block(ids[number], group, number)
+            for group, ids in enumerate(groups)
+            for number in range(first, -(-end // self.block_tokens))
+            if ids[number]  # Behind a sliding window there is none.
+        ]
         # The token after `end` counts too, if a head's last key was computed with it.
         tokens = request.prompt_token_ids[: end + self._vllm_config.num_hash_lookahead_tokens]
-        return Prompt(tokens, request.cache_salt, first, blocks)
+        return Prompt(tokens, request.cache_salt, blocks)
 
     # In a worker.
 
@@ -119,10 +132,11 @@ class VerifiedLoads(KVConnectorBase_V1):
         return results
 
     def get_block_ids_with_load_errors(self) -> set[int]:
+        """Failures are reported by request, as the scheduler wants with several cache groups."""
         if blocks := super().get_block_ids_with_load_errors():
             loads = self._expected.items()
-            self._broken |= {name for name, prompt in loads if blocks.intersection(prompt.blocks)}
-        return blocks
+            self._broken |= {name for name, prompt in loads if blocks.intersection(prompt.ids)}
+        return set()
 
     def _accept(self, request_id: str, matches: Callable[[], bool]) -> bool:
         prompt = self._expected.pop(request_id)
@@ -138,6 +152,6 @@ class VerifiedLoads(KVConnectorBase_V1):
                 request_id,
             )
         # The blocks may be half written. The next load into them must come after this clearing.
-        self.marks.clear(prompt.blocks)
+        self.marks.clear(prompt.ids)
         get_device().synchronize()
         return False

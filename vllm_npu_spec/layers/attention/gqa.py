@@ -3,11 +3,12 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
 from vllm_npu_spec.cache.context_parallel import merge_pair
-from vllm_npu_spec.cache.declarations import Pages, Stateful
+from vllm_npu_spec.cache.declarations import PagedTensor, Pages, Stateful
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.ops.span import KVCache
@@ -57,15 +58,17 @@ class GqaImpl(AttentionImpl, Stateful):
         }
         if used := [name for name, value in unusual.items() if value is not None]:
             raise ValueError(f"vllm-npu-spec has no attention with {used[0]}. Use another model.")
-        self.scale, self.window = scale, sliding_window
-        self.pages = Pages(num_kv_heads or num_heads, {"key": head_size, "value": head_size})
+        self.scale = scale
+        shape = num_kv_heads or num_heads, head_size, torch.get_default_dtype()
+        tensors = PagedTensor("key", *shape), PagedTensor("value", *shape)
+        self.pages: Pages = Pages(tensors, sliding_window, any_group=True)
         # vLLM reads these when it prints a model.
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
 
     def store(self, key: Tensor, value: Tensor, meta: Metadata) -> KVCache:
         """Cache the pass's keys and values, each [T, KV heads, width]."""
         cache = KVCache(**self.state)
-        get_device().kernels.write_kv(key, value, cache, meta.slot_mapping)
+        get_device().kernels.write_kv(key, value, cache, meta.of(self.group).slot_mapping)
         return cache
 
     def forward(
@@ -79,14 +82,14 @@ class GqaImpl(AttentionImpl, Stateful):
         output: Tensor,
         **unused_scales: Any,
     ) -> Tensor:
-        kernels, meta = get_device().kernels, attn_metadata
-        cache = self.store(key, value, meta)
+        kernels, window = get_device().kernels, self.pages.window
+        cache, meta = self.store(key, value, attn_metadata), attn_metadata.of(self.group)
         if not self.causal:
-            plan = partial(kernels.plan_block, meta.span, self.window)
-            attend = meta.shared(f"block, window {self.window}", plan)
+            plan = partial(kernels.plan_block, meta.span, window)
+            attend = meta.shared(f"block, window {window}", plan)
             return output.copy_(attend(query, key, value, cache, self.scale))
         if meta.keyless is None:
-            return meta.paged.into(output, query, cache, self.scale, self.window)
+            return meta.paged.into(output, query, cache, self.scale, window)
         result = meta.shard.attend(meta.paged, meta.keyless, query, None, cache, self.scale)
         if meta.history_only:
             new = kernels.causal_attention(query, key, value, meta.span.layout, self.scale)

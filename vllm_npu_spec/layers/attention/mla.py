@@ -8,7 +8,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
 
 from vllm_npu_spec.cache.context_parallel import merge_pair
-from vllm_npu_spec.cache.declarations import Pages, Stateful
+from vllm_npu_spec.cache.declarations import PagedTensor, Pages, Stateful
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.layers.attention.prefills import Prefills
@@ -51,7 +51,10 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
         self.q_rank, self.nope_size = q_lora_rank, qk_nope_head_dim
         self.latent_size, self.rope_size = kv_lora_rank, qk_rope_head_dim
         self.layer_name, self.max_decode_query = f"{prefix}.attn", get_device().max_decode_rows
-        self.pages = Pages(1, {"latent": kv_lora_rank, "rope": qk_rope_head_dim}, replicated=True)
+        dtype = torch.get_default_dtype()
+        latent = PagedTensor("latent", 1, kv_lora_rank, dtype)
+        rope = PagedTensor("rope", 1, qk_rope_head_dim, dtype)
+        self.pages: Pages = Pages((latent, rope), replicated=True)
 
     @property
     def kv_cache(self) -> KVCache:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
-from vllm_npu_spec.cache.declarations import Pages
+from vllm_npu_spec.cache.declarations import PagedTensor
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.layers.attention.mla import LatentAttention
@@ -42,8 +42,8 @@ class SparseLatentAttention(LatentAttention):
         super().__init__(*dense.arguments, prefix=dense.layer_name.removesuffix(".attn"))
         self.selects_once, self.max_decode_query = selects_once, sys.maxsize
         if indexer := self.parts.indexer:
-            widths = {"latent": self.latent_size, "rope": self.rope_size, "index": indexer.head_dim}
-            self.pages = Pages(1, widths, replicated=True)
+            index = PagedTensor("index", 1, indexer.head_dim, torch.get_default_dtype())
+            self.pages = self.pages._replace(tensors=(*self.pages.tensors, index))
 
     def forward(self, positions: Tensor, hidden: Tensor, scaling: Tensor | None = None) -> Tensor:
         meta: Metadata = get_forward_context().attn_metadata

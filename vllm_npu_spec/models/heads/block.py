@@ -42,7 +42,8 @@ class DFlashHead(CompleteHead, DFlashQwen3ForCausalLM):
             if "speculators_model_type" in saved:
                 causal = window is not None and not saved.get("sliding_window_non_causal")
             # vLLM would also give a full layer the target's window.
-            attention.attn.impl.window, attention.attn.impl.causal = window, causal
+            impl = attention.attn.impl
+            impl.pages, impl.causal = impl.pages._replace(window=window), causal
 
     def _attentions(self) -> list[VllmModule]:
         return [layer.self_attn for layer in self.model.layers]

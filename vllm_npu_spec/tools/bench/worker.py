@@ -4,68 +4,63 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_npu_spec.adapter.output import StepOutput
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.declarations import stateful_layers
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.runner.runner import Runner
+from vllm_npu_spec.runner.schedule import GrammarMasks, Schedule
 from vllm_npu_spec.worker import Worker
 
 PROBE_BYTES, PROBE_WIDTH = 1 << 30, 4096
 
 
-class TimedRunner(Runner):
-    busy_seconds = 0.0  # with the launch, but without waiting for the device
+class Stopwatch:
+    seconds = 0.0
 
     @contextmanager
     def busy(self) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self.busy_seconds += time.perf_counter() - started
-
-    def launch(self, schedule: SchedulerOutput, grammar: GrammarOutput | None) -> Any:
-        with self.busy():
-            return TimedOutput(super().launch(schedule, grammar), self.busy)
+        self.seconds += time.perf_counter() - started
 
 
 @dataclass
-class TimedOutput(AsyncModelRunnerOutput):
-    output: StepOutput
-    busy: Callable[[], Any]
+class TimedOutput(StepOutput):
+    watch: Stopwatch
 
     def get_output(self) -> ModelRunnerOutput:
-        arrays = self.output.wait()
-        ready = replace(self.output, wait=lambda: arrays)
-        with self.busy():
+        arrays = self.result.wait()
+        ready = StepOutput(replace(self.result, wait=lambda: arrays))
+        with self.watch.busy():
             return ready.get_output()
-
-    def get_kv_connector_output(self) -> None:
-        """With a connector, the worker wraps this output."""
 
 
 class TimedWorker(Worker):
-    runner: TimedRunner
+    @cached_property
+    def _watch(self) -> Stopwatch:
+        """Runs during the launch too, but not while the host waits for the device."""
+        return Stopwatch()
 
-    def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        super().load_model(load_dummy_weights=load_dummy_weights)
-        self.runner = TimedRunner(get_device(), self.vllm_config, self.runner.step)
+    def _launch(self, schedule: Schedule, masks: GrammarMasks) -> StepOutput:
+        with self._watch.busy():
+            return TimedOutput(self.runner.launch(schedule, masks), self._watch)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        with self.runner.busy():
+        with self._watch.busy():
             return super().execute_model(scheduler_output)
 
     def clocks(self) -> dict[str, float]:
         launch = self.runner.launch_seconds
-        host = self.runner.busy_seconds - launch
-        return {**self.runner.stats, "launch_seconds": launch, "host_seconds": host}
+        host = self._watch.seconds - launch
+        return self.graph_stats() | {"host_seconds": host}
 
     def facts(self) -> dict[str, Any]:
         """Of this rank. Byte counts are what one step with all its drafts must read."""
@@ -81,13 +76,13 @@ class TimedWorker(Worker):
         if drafter and self.speculative_config.uses_aux_hidden_states:
             weights -= (k - 1) * _bytes_read(drafter.get_submodule("model.fc"), size)
         keys = sum(
-            n * layer.pages.heads * sum(layer.pages.widths.values())
+            n * sum(tensor.nbytes for tensor in layer.pages.tensors)
             for module, n in passes
             for layer in stateful_layers(module).values()
             if layer.pages
         )
         shards = self.parallel_config.decode_context_parallel_size
-        sizes |= {"weight_bytes": weights, "kv_bytes_a_token": keys * size // shards}
+        sizes |= {"weight_bytes": weights, "kv_bytes_a_token": keys // shards}
         return facts | sizes | {"bandwidth": _bandwidth(min(weights, PROBE_BYTES), model.dtype)}
 
     def _reads_are_known(self) -> bool:
