@@ -21,7 +21,7 @@ demo() {
 }
 
 llama() (
-    export LLAMA_ARG_MMAP=0 LLAMA_ARG_LOAD_MODE=none  # no mmap, for older and newer builds
+    export LLAMA_ARG_LOAD_MODE=none  # no mmap
     llama-server -m "$TARGET_GGUF" -t "$(nproc)" -np 1 -c 512 --host 127.0.0.1 --port 18080 \
         "${@:2}" >"$out/$1.log" 2>&1 &
     server=$!

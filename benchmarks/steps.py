@@ -18,7 +18,6 @@ from unittest.mock import patch
 from vllm_npu_spec.tools.bench.command import ENVIRONMENT
 from vllm_npu_spec.tools.bench.prompts import chat_prompts
 from vllm_npu_spec.tools.bench.shapes import FIELDS, LLAMA
-from vllm_npu_spec.tools.shutdown import shut_down
 
 HEAD = Path(__file__).parents[1] / "examples/smollm2-135m-eagle3"
 SMALL, MIDDLE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
@@ -78,7 +77,7 @@ def sampler(folder: str) -> None:
         for name, options in cases.items():
             seconds[name] += step_seconds(llm, 40, 3, options)
     report(seconds)
-    shut_down(llm)
+    llm.llm_engine.engine_core.shutdown()
 
 
 def ngram(folder: str) -> None:
@@ -88,7 +87,7 @@ def ngram(folder: str) -> None:
         spec = {"method": "ngram", "num_speculative_tokens": 3}
         llm = start(folder, 1024, spec, max_model_len=limit, max_num_seqs=8)
         seconds.setdefault(f"max_model_len {limit}", []).extend(step_seconds(llm, 8, 60, {}))
-        shut_down(llm)
+        llm.llm_engine.engine_core.shutdown()
     report(seconds)
 
 
@@ -108,7 +107,7 @@ def arrivals(folder: str) -> None:
     replays = stats["replays"] + stats["prefill_replays"]
     print(f"{replays} of {total} steps were one replay ({replays / total:.0%}).")
     print(f"{stats['prefill_steps']} had a prefill. There are {stats['graphs']} graphs.")
-    shut_down(llm)
+    llm.llm_engine.engine_core.shutdown()
 
 
 def read_prompts(name: str) -> Any:
@@ -151,7 +150,7 @@ def noise(folder: str) -> None:
                 argmax = tokens_a_step(llm, texts, temperature)
             shared = tokens_a_step(llm, texts, temperature)
             print(f"{method}, temperature {temperature}: {argmax:.2f} argmax, {shared:.2f} shared")
-        shut_down(llm)
+        llm.llm_engine.engine_core.shutdown()
 
 
 def head(folder: str) -> None:
@@ -166,7 +165,7 @@ def head(folder: str) -> None:
         lengths = sorted(map(len, chat_prompts(SMALL, texts)))
         made = tokens_a_step(llm, texts, 0)
         print(f"{kind}, prompts of {lengths[0]} to {lengths[-1]} tokens: {made:.2f} tokens a step")
-    shut_down(llm)
+    llm.llm_engine.engine_core.shutdown()
 
 
 if __name__ == "__main__":

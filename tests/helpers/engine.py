@@ -16,7 +16,6 @@ from tests.helpers.margins import DTYPE, EXACT, HALF_MARGIN, assert_no_gaps, gap
 from tests.helpers.models.targets import EOS
 from tests.helpers.routing import WORKER, as_the_engine_routed, forget_routings, has_experts
 from tests.helpers.steps import assert_acceptance_is_due, record_steps
-from vllm_npu_spec.tools.shutdown import shut_down
 
 DEVICE = os.environ["TEST_DEVICE"]
 EXACT_BY_DEFAULT = DEVICE == "cpu"  # `--dtype auto` is float32 there, and nowhere else.
@@ -77,7 +76,7 @@ def default_engine(checkpoint, spec=None, **options):
         yield llm
     finally:
         with nullcontext() if profiles else mock.patch("gc.unfreeze"):
-            shut_down(llm)
+            llm.llm_engine.engine_core.shutdown()
 
 
 def worker_of(llm):

@@ -55,7 +55,7 @@ def summary():
 def test_figures_come_from_the_median_repeat_and_the_best_bandwidth(summary):
     expected = {
         "tokens_per_second": 16,
-        "over_plain": 2,
+        "speedup": 2,
         "ttft_ms": 50,
         "ms_per_token": 125,
         "tokens_per_step": 2,
@@ -158,7 +158,7 @@ def test_batch_sizes_that_disagree_get_a_verdict_each():
 
 def test_a_threefold_gain_that_comes_from_one_stall_is_not_believed():
     summary, (only,) = judged({(1, "replay", 3): [10] * 4}, plain=(10, 1.1, 10, 10), other_load=0.9)
-    assert summary["rows"][1]["over_plain"] > 3
+    assert summary["rows"][1]["speedup"] > 3
     assert (summary["rows"][1]["within_noise"], only["speculate"]) == (True, False)
     noise, busy, unsteady = summary["warnings"]
     assert ("cannot be told" in noise, "90%" in busy, "9.1-fold" in unsteady) == (True,) * 3

@@ -12,7 +12,6 @@ from vllm_npu_spec.tools.bench.workload import (
     Sample,
     Workload,
 )
-from vllm_npu_spec.tools.shutdown import shut_down
 
 WAYS = {
     "plain": "no drafter",
@@ -106,7 +105,7 @@ class Engine(Contender):
         return facts
 
     def close(self) -> None:
-        shut_down(self.llm)
+        self.engine.engine_core.shutdown()
 
     def decode(self, prompts: Prompts, tokens: int) -> Sample:
         """Time the steps from when every request has a token until the first is done.

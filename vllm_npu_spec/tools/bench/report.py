@@ -50,9 +50,6 @@ def summarise(work: Workload, runs: list[Run]) -> dict[str, Any]:
     bandwidth = max(run.facts.get("bandwidth", 0) for run in runs) or None
     baseline = label(runs[0].way, runs[0].k)
     rows = [_row(work, run, bandwidth) for run in runs]
-    if baseline == "plain":
-        for row in rows:
-            row["over_plain"] = row.get("speedup", 1.0)
     rows.sort(key=lambda row: (row["context"] or 0, row["batch"], row["arrival_rate"] or 0))
     forced = (work.spec or {}).get("rejection_sample_method") == "synthetic"
     labels = {"dummy weights": work.dummy, "set acceptance": forced}

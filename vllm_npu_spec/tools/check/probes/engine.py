@@ -17,7 +17,6 @@ from vllm import LLM, SamplingParams
 from vllm_npu_spec.devices.accelerator import CardInUse
 from vllm_npu_spec.tools.check.catalogue import NotApplicable
 from vllm_npu_spec.tools.check.probes.compare import DEVICE, DTYPE, EXACT
-from vllm_npu_spec.tools.shutdown import shut_down
 
 K, VOCAB, NEW_TOKENS = 3, 259, 40
 PROMPT_LENS = (3, 40, 110)  # three in a graph for four; the last grows into a new block
@@ -87,7 +86,7 @@ def _run(tuning: Literal["eager", "graph", "defaults"]) -> Run:
         outputs = [list(result.outputs[0].token_ids) for result in results]
         return Run(outputs, accepted / max(1, K * drafts), llm.collective_rpc("graph_stats")[0])
     finally:
-        shut_down(llm)
+        llm.llm_engine.engine_core.shutdown()
 
 
 def _logits(model: LlamaForCausalLM, prompt: list[int], output: list[int]) -> Tensor:
