@@ -4,13 +4,12 @@ from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from vllm.config import VllmConfig
 
 from vllm_npu_spec.log import logger
 
 KEY = "npu_spec"
-WORDS = {"true": True, "1": True, "yes": True, "on": True}
-WORDS |= {"false": False, "0": False, "no": False, "off": False, "": False, "none": False}
 
 
 @dataclass(frozen=True)
@@ -26,15 +25,21 @@ class Settings:
             raise ValueError(f'{KEY} must be an object, such as {{"{KEY}": {{"adaptive": true}}}}.')
         known, values = [field.name for field in fields(cls)], {}
         for name, value in given.items():
-            key, word = str(name).strip().lower(), str(value).strip().lower()
+            key = str(name).strip().lower()
             if key not in known:
                 close = get_close_matches(key, known, n=1)
                 hint = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(known)}."
                 raise ValueError(f"{KEY} has no setting {name!r}. {hint}")
-            if word not in WORDS:
-                raise ValueError(f"{KEY}.{key} must be true or false, not {value!r}.")
-            values[key] = WORDS[word]
+            values[key] = _boolean(key, value)
         return cls(**values)
+
+
+def _boolean(key: str, value: object) -> bool:
+    """An empty text is false, as an unset shell variable gives one."""
+    try:
+        return TypeAdapter(bool).validate_python(str(value).strip() or False)
+    except ValidationError:
+        raise ValueError(f"{KEY}.{key} must be true or false, not {value!r}.") from None
 
 
 def _additional(config: VllmConfig) -> dict[str, Any]:
