@@ -8,6 +8,7 @@ import threading
 from dataclasses import replace
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -15,7 +16,7 @@ import torch
 
 from vllm_npu_spec.tools.bench import plot, process, report, turns, verdict
 from vllm_npu_spec.tools.bench.engine import engine_options
-from vllm_npu_spec.tools.bench.noise import speedup_range
+from vllm_npu_spec.tools.bench.noise import _student_t, speedup_range
 from vllm_npu_spec.tools.bench.peers import Server, Stopwatch
 from vllm_npu_spec.tools.bench.workload import BenchError, Case, Run, Sample, Workload
 from vllm_npu_spec.tools.main import main
@@ -73,13 +74,27 @@ def test_the_table_and_the_plot_show_spread_noise_and_the_synthetic_label(summar
     _, _, replay, peer = (line.split() for line in report.table(summary).splitlines())
     assert (replay[3:6], replay[7]) == (["16.00", "1.0-80.0", "2.00"], "?")
     assert peer[-6:] == ["4.00", "4.0-4.0", "0.50", "0.50-0.50", "250", "500.00"]
-    root = ElementTree.fromstring(plot.plot(summary))
-    texts = "|".join(root.itertext())
+    plot.save(summary, Path("plot.svg"))
+    texts = "|".join(ElementTree.parse("plot.svg").getroot().itertext())
     assert all(text in texts for text in ("SYNTHETIC: set acceptance", "a <peer>", ") ?"))
-    plain, replay, peer = (int(bar.get("width")) for bar in root if bar.get("height") == "18")
-    assert (plain, peer) == pytest.approx((replay / 2, replay / 4), abs=1)
-    whisker = [part.get("d") for part in root if part.get("d")][1]
-    assert f"H{plot.LABELS + 5 * replay}m" in whisker
+    (axes,) = plot.plot(summary).axes
+    assert [bar.get_width() for bar in axes.patches] == [8, 16, 4]
+    assert (list(axes.lines[1].get_xdata()), axes.get_xlim()[0]) == ([1, 80], 0)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", [r"$\a_$ <b> & $x$", "通义千问", "caf\udce9"])
+def test_a_models_name_stays_text_in_the_plot(summary, name):
+    plot.save(summary | {"model": name}, Path("plot.svg"))
+    texts = ElementTree.parse("plot.svg").getroot().itertext()
+    assert name.replace("\udce9", "?") + ": tokens a second" in texts
+
+
+@pytest.mark.parametrize(
+    ("freedom", "tabled"), [(2, 4.303), (7, 2.365), (30, 2.042), (1000, 1.962)]
+)
+def test_students_t_is_as_in_the_tables(freedom, tabled):
+    assert _student_t(freedom) == pytest.approx(tabled, abs=1e-3)
 
 
 def test_arrivals_count_from_each_requests_arrival():
@@ -286,6 +301,7 @@ def test_transformers_is_timed_from_its_first_tokens_to_its_first_end():
 def server():
     class Handler(BaseHTTPRequestHandler):
         def reply(self, text):
+            mock.headers = str(self.headers)
             self.send_response(mock.status)
             self.end_headers()
             self.wfile.write(text.encode())
@@ -325,10 +341,29 @@ def test_the_first_server_is_the_baseline_without_plain(server, tmp_path, capsys
     assert prompts[::2] == prompts[1::2] != prompts[:1] * 3
 
 
+def test_without_the_extra_only_the_plot_is_missing(server, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert (
+        main(["bench", *f"--shape tiny --contexts 2 --server a={server.url} --ways".split()]) == 0
+    )
+    out, err = capsys.readouterr()
+    assert "pip install" in err.splitlines()[0] and "Wrote bench.json." in out
+    assert [path.name for path in tmp_path.iterdir()] == ["bench.json"]
+
+
+def test_a_server_is_not_sent_the_users_openai_key(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "private")
+    Server(WORK, "peer", server.url)
+    assert "private" not in server.headers
+
+
 def test_a_failing_server_is_named(server):
     peer = Server(WORK, "peer", server.url)
     server.chunks.pop()
     with pytest.raises(BenchError, match=r"peer .* with token counts"):
+        peer.decode([[1]], 2)
+    server.chunks.append({"error": {"message": "the engine died"}})
+    with pytest.raises(BenchError, match=r"peer .* no whole answer.*the engine died"):
         peer.decode([[1]], 2)
     server.status = 400
     with pytest.raises(BenchError, match=r"peer .* answered 400"):

@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from vllm_npu_spec.tools.bench import plot, prompts, report, verdict
+from vllm_npu_spec.tools.bench import prompts, report, verdict
 from vllm_npu_spec.tools.bench.engine import WAYS, Engine
 from vllm_npu_spec.tools.bench.peers import Server, Transformers
 from vllm_npu_spec.tools.bench.process import Subprocess
@@ -24,6 +25,7 @@ from vllm_npu_spec.tools.bench.workload import ARRIVAL_SECONDS, BenchError, Prom
 DEFAULT_WAYS, SWEEP_WAYS = ["plain", "eager", "eager-drafter", "replay"], ["plain", "replay"]
 SHAPE_TOKENS_A_STEP, SHAPE_CONTEXT = 2.8, 1024
 ARRIVAL_BATCH = 32
+NO_PLOT = "There will be no plot. For one, install the extra `bench`, or: pip install matplotlib"
 ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_NO_USAGE_STATS": "1",
@@ -108,15 +110,17 @@ def run(args: argparse.Namespace) -> int:
 def _bench(args: argparse.Namespace, folder: Path) -> None:
     ways = _ways(args)
     _check(args, ways)
+    if not (plots := bool(find_spec("matplotlib"))):
+        print(NO_PLOT, file=sys.stderr)
     args.batch_sizes = args.batch_sizes or [ARRIVAL_BATCH if args.arrivals else 1]
     args.output.parent.mkdir(parents=True, exist_ok=True)
     work, runs = _workload(args, folder), list[Run]()
     with closing(Turns(work, _entries(args, work, ways))) as turns:
         for new in turns.run():
             runs += new
-            summary = _save(args, work, runs)  # A later failure loses nothing.
+            summary = _save(args, work, runs, plots)  # A later failure loses nothing.
     print(f"\n{summary['model']}\n{report.conditions(summary)}\n\n{report.table(summary)}")
-    print(f"\nWrote {args.output}.json and {args.output}.svg.")
+    print(f"\nWrote {args.output}.json" + (f" and {args.output}.svg." if plots else "."))
     for warning in summary["warnings"]:
         print(f"Warning: {warning}")
     for each in summary["verdicts"]:
@@ -214,12 +218,15 @@ def _entries(args: argparse.Namespace, work: Workload, ways: list[str]) -> list[
     return entries
 
 
-def _save(args: argparse.Namespace, work: Workload, runs: list[Run]) -> dict[str, Any]:
+def _save(args: argparse.Namespace, work: Workload, runs: list[Run], plots: bool) -> dict[str, Any]:
     name = args.model or f"{args.shape} shape"
     summary = {"model": name, "arguments": vars(args), **report.summarise(work, runs)}
     summary["verdicts"] = verdict.verdicts(work, summary)
     Path(f"{args.output}.json").write_text(json.dumps(summary, indent=1, default=str) + "\n")
-    Path(f"{args.output}.svg").write_text(plot.plot(summary), encoding="utf-8", errors="replace")
+    if plots:
+        from vllm_npu_spec.tools.bench import plot
+
+        plot.save(summary, Path(f"{args.output}.svg"))
     return summary
 
 

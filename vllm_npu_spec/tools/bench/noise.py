@@ -1,7 +1,10 @@
 """How far a ratio of two speeds can be trusted."""
 
 import math
+from functools import cache
 from statistics import pvariance
+
+import mpmath
 
 from vllm_npu_spec.tools.bench.workload import Sample
 
@@ -30,6 +33,11 @@ def speedup_range(turns: list[Sample], baseline: list[Sample]) -> tuple[float, f
     return math.exp(log_ratio(pairs) - margin), math.exp(log_ratio(pairs) + margin)
 
 
+@cache
 def _student_t(freedom: int) -> float:
-    """The 97.5% quantile. From 5 degrees of freedom on, the series is within 0.5% of it."""
-    return {2: 4.303, 3: 3.182, 4: 2.776}.get(freedom, 1.96 + 2.4 / freedom + 3 / freedom**2)
+    """The 97.5% quantile. mpmath comes with torch, so a verdict needs no SciPy."""
+
+    def both_tails(t: float) -> float:
+        return mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True)
+
+    return float(mpmath.findroot(lambda t: both_tails(t) - 0.05, 2))

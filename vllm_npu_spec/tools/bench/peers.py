@@ -1,13 +1,13 @@
 """Time transformers, and servers with OpenAI's completions API, on the same token ids."""
 
-import json
 import math
 import time
-import urllib.error
-import urllib.request
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPException
+from contextlib import contextmanager
 from typing import Any
+
+import openai
 
 from vllm_npu_spec.tools.bench.workload import (
     BenchError,
@@ -98,7 +98,15 @@ class Server(Contender):
     def __init__(self, work: Workload, name: str, url: str) -> None:
         super().__init__(work)
         self.name, self.url = name, url.rstrip("/").removesuffix("/v1") + "/v1"
-        self.model = self._talk("models", None, lambda reply: json.load(reply)["data"][0]["id"])
+        with self._explained():
+            self.client = openai.OpenAI(
+                base_url=self.url,
+                api_key="none",  # or OPENAI_API_KEY would be sent to this server
+                timeout=TIMEOUT,
+                max_retries=0,  # A retry would be timed as one slow answer.
+                default_headers={"Connection": "close"},  # A server may drop one between turns.
+            )
+            self.model = self.client.models.list().data[0].id
 
     def decode(self, prompts: Prompts, tokens: int) -> Sample:
         """From the batch's first token to its last: a stream does not say what one step made."""
@@ -113,43 +121,47 @@ class Server(Contender):
 
     def _ask(self, prompts: Prompts, tokens: int, rate: float) -> list[tuple[Any, ...]]:
         """For each request: when it was due, when its first and last text came, and its tokens."""
-        request = {
-            "model": self.model,
-            "max_tokens": tokens,
-            "temperature": self.work.temperature,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        } | ({} if self.work.stops_at_eos else {"ignore_eos": True})
         streams, started = [], time.perf_counter()
         with ThreadPoolExecutor(len(prompts)) as pool:
             for i, prompt in enumerate(prompts):
-                due, body = started + i / rate, request | {"prompt": prompt}
+                due = started + i / rate
                 time.sleep(max(0, due - time.perf_counter()))
-                streams.append((due, pool.submit(self._talk, "completions", body, _read_stream)))
-        return [(due, *stream.result()) for due, stream in streams]
+                streams.append((due, pool.submit(self._complete, prompt, tokens)))
+        with self._explained():
+            return [(due, *stream.result()) for due, stream in streams]
 
-    def _talk(self, path: str, body: dict[str, Any] | None, read: Any) -> Any:
-        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+    def _complete(self, prompt: list[int], tokens: int) -> tuple[float, float, int]:
+        stream = self.client.completions.create(
+            model=self.model,
+            prompt="",
+            max_tokens=tokens,
+            temperature=self.work.temperature,
+            stream=True,
+            stream_options={"include_usage": True},
+            # As an argument, each id would be type-checked within the time to the first token.
+            extra_body={"prompt": prompt}
+            | ({} if self.work.stops_at_eos else {"ignore_eos": True}),
+        )
+        times, counts = [], []
+        with stream:
+            for chunk in stream:
+                if chunk.choices:
+                    times.append(time.perf_counter())
+                if chunk.usage:
+                    counts.append(int(chunk.usage.completion_tokens))
+        return times[0], times[-1], counts[-1]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            request = urllib.request.Request(f"{self.url}/{path}", data or None, headers)
-            with urllib.request.urlopen(request, timeout=TIMEOUT) as reply:
-                return read(reply)
-        except urllib.error.HTTPError as error:
-            problem = f"answered {error.code}: {error.read(300).decode(errors='replace')}"
-        except (OSError, HTTPException) as error:
-            problem = f"cannot be reached ({error}). Start it first"
-        except (ValueError, LookupError, TypeError) as error:
+            yield
+            return
+        except openai.APIStatusError as error:
+            problem = f"answered {error.status_code}: {error.response.text[:300]}"
+        except openai.APIConnectionError as error:
+            problem = f"cannot be reached ({error.__cause__}). Start it first"
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             problem = f"does not answer as OpenAI's API does, with token counts ({error!r})"
-        raise BenchError(f"The server {self.name} at {self.url}/{path} {problem}.")
-
-
-def _read_stream(reply: Any) -> tuple[float, float, int]:
-    """When the first and the last text came, and how many tokens there were."""
-    times, usage = [], dict[str, int]()
-    for line in reply:
-        if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-            chunk = json.loads(data)
-            usage = chunk.get("usage") or usage
-            if chunk.get("choices"):
-                times.append(time.perf_counter())
-    return times[0], times[-1], usage["completion_tokens"]
+        except Exception as error:  # The client passes on its transport's errors in a stream.
+            problem = f"gave no whole answer ({error!r})"
+        raise BenchError(f"The server {self.name} at {self.url} {problem}.")

@@ -1,62 +1,71 @@
-"""Tokens a second as bars, in plain SVG."""
+"""Tokens a second as bars. This file alone needs the `bench` extra."""
 
-from html import escape
+import warnings
+from pathlib import Path
 from textwrap import wrap
 from typing import Any
+
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from vllm_npu_spec.tools.bench.engine import WAYS
 from vllm_npu_spec.tools.bench.report import Row, by_case, conditions
 
-WIDTH, MARGIN, LABELS, BARS, LINE = 860, 16, 190, 420, 24
+WIDTH, LINE = 9.0, 0.25  # inches
 NOTE_CHARACTERS = 120
 ONE_REPLAY, OTHER_WAYS, PEERS = "#3d8be0", "#a9c9ee", "#b5b5b5"
 LEGEND = "A whisker runs from the slowest turn to the fastest. In brackets: the 95% range."
+# Text stays text: not outlines, and not a formula if a model's name has a dollar sign.
+STYLE = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}
 
 
-def plot(summary: dict[str, Any]) -> str:
+def save(summary: dict[str, Any], path: Path) -> None:
+    with style.context(STYLE, after_reset=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The viewer's fonts draw the text.
+        plot(summary).savefig(path, format="svg", bbox_inches="tight")
+
+
+def plot(summary: dict[str, Any]) -> Figure:
     """Each case has its own scale, from zero."""
-    y, title = LINE + 4, f"{summary['model']}: tokens a second"
-    parts = [_text(MARGIN, y, title, 'font-size="16" font-weight="bold"')]
-    parts.append(_text(MARGIN, y := y + LINE - 4, conditions(summary), 'fill="#555"'))
-    for case, rows in by_case(summary["rows"]).items():
-        parts.append(
-            _text(MARGIN, y := y + LINE + 10, str(case).capitalize(), 'font-weight="bold"')
-        )
-        scale = BARS / max(row["spread"][1] for row in rows)
-        for row in rows:
-            parts += _bar(row, y := y + LINE, scale)
-    y += LINE // 2
-    for note in (LEGEND, *summary["warnings"]):
-        for line in wrap(note, NOTE_CHARACTERS):
-            parts.append(_text(MARGIN, y := y + LINE - 6, line, 'fill="#555"'))
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + LINE}" '
-            'font-family="sans-serif" font-size="13">',
-            '<rect width="100%" height="100%" fill="white"/>',
-            *parts,
-            "</svg>\n",
-        ]
-    )
+    cases = by_case(summary["rows"])
+    heights = [len(rows) for rows in cases.values()]
+    notes = [
+        line for note in (LEGEND, *summary["warnings"]) for line in wrap(note, NOTE_CHARACTERS)
+    ]
+    lines = sum(heights) + 1.5 * len(cases) + len(notes) + 2
+    figure = Figure(figsize=(WIDTH, LINE * lines), layout="constrained")
+    figure.suptitle(_printable(f"{summary['model']}: tokens a second\n{conditions(summary)}"))
+    figure.supxlabel(_printable("\n".join(notes)), size="medium", color="#555")
+    panels = figure.subplots(len(cases), squeeze=False, height_ratios=heights)
+    for (axes,), (case, rows) in zip(panels, cases.items(), strict=True):
+        axes.set_title(str(case).capitalize(), loc="left", weight="bold")
+        _bars(axes, rows)
+    return figure
 
 
-def _bar(row: Row, y: int, scale: float) -> list[str]:
-    way, rate = row["way"], row["tokens_per_second"]
-    colour = ONE_REPLAY if way == "replay" else OTHER_WAYS if way in WAYS else PEERS
-    low, high = (LABELS + round(scale * speed) for speed in row["spread"])
+def _bars(axes: Axes, rows: list[Row]) -> None:
+    for y, row in enumerate(rows):
+        way = row["way"]
+        colour = ONE_REPLAY if way == "replay" else OTHER_WAYS if way in WAYS else PEERS
+        axes.barh(y, row["tokens_per_second"], color=colour)
+        axes.plot(row["spread"], [y, y], "k|-", linewidth=1)
+        axes.text(1.01, y, _figures(row), transform=axes.get_yaxis_transform(), va="center")
+    axes.set_yticks(range(len(rows)), [_printable(row["label"]) for row in rows])
+    axes.set(xticks=[], frame_on=False, ylim=(len(rows) - 0.5, -0.5))
+    axes.tick_params(left=False)
+
+
+def _figures(row: Row) -> str:
+    rate = row["tokens_per_second"]
     figures = f"{rate:,.{2 if rate < 10 else 1}f}"
     if "speedup" in row:
         figures += f", {row['speedup']:.2f}x"
         figures += " ({:.2f}-{:.2f})".format(*row["speedup_range"]) if row["speedup_range"] else ""
         figures += " ?" * row["within_noise"]
-    return [
-        _text(LABELS - 8, y, row["label"], 'text-anchor="end"'),
-        f'<rect x="{LABELS}" y="{y - 14}" width="{round(scale * rate)}" height="18" '
-        f'fill="{colour}"/>',
-        f'<path d="M{low} {y - 9}v8m0 -4H{high}m0 -4v8" stroke="black" fill="none"/>',
-        _text(LABELS + BARS + 12, y, figures),
-    ]
+    return figures
 
 
-def _text(x: int, y: int, text: str, style: str = "") -> str:
-    return f'<text x="{x}" y="{y}" {style}>{escape(text)}</text>'
+def _printable(text: str) -> str:
+    """A name from the command line may hold bytes that are not UTF-8."""
+    return text.encode(errors="replace").decode()
