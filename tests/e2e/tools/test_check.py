@@ -15,7 +15,7 @@ from tests.helpers.engine import DEVICE
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.tools import sim as npu_sim
 from vllm_npu_spec.tools.check.catalogue import PROBES
-from vllm_npu_spec.tools.check.supervisor import SOUND
+from vllm_npu_spec.tools.check.probing import SOUND
 
 COMMAND = [str(Path(sys.executable).with_name("vllm-npu-spec")), "check"]
 ATTENTION = "npu_fused_infer_attention_score_v2"

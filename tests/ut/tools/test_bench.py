@@ -242,7 +242,7 @@ def test_a_refused_setting_or_an_engine_too_large_by_itself_ends_the_run(monkeyp
 def test_a_containers_memory_limit_is_heeded(tmp_path, monkeypatch):
     monkeypatch.setattr(process, "LIMIT_FILES", ["absent", "limit"])
     monkeypatch.setattr(process, "_resident_bytes", lambda pid: 1000)
-    loaded = [type("Engine", (), {"process": type("Process", (), {"pid": 1})})]
+    loaded = [type("Engine", (), {"child": type("Child", (), {"pid": 1})})]
     for limit, fits in (("max\n", True), ("3500\n", True), ("2500\n", False)):
         (tmp_path / "limit").write_text(limit)
         assert process.host_has_room(loaded) == fits

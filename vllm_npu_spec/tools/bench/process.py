@@ -4,14 +4,14 @@ import os
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
-from multiprocessing import get_context
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from vllm_npu_spec.tools.bench.workload import BenchError, Case, Contender, Prompts, Sample
+from vllm_npu_spec.tools.child import Child, Died
 
 EXIT_SECONDS = 30
 # A container's memory limit, under cgroup v2 and v1.
@@ -24,12 +24,7 @@ class Crashed(BenchError):
 
 class Subprocess(Contender):
     def __init__(self, make: Callable[[], Contender]) -> None:
-        context = get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_obey, args=(theirs,))
-        self.process.start()
-        theirs.close()
-        self.make = make
+        self.child, self.make = Child(_serve), make
 
     def prepare(self, cases: list[Case]) -> dict[Case, dict[str, Any]]:
         self._call(self.make)
@@ -39,41 +34,31 @@ class Subprocess(Contender):
         return self._call(("take_turn", case, prompts))
 
     def close(self) -> None:
-        self.pipe.close()
-        self.process.join(EXIT_SECONDS)
-        self.process.kill()
-        self.process.join()
+        self.child.close(EXIT_SECONDS)
 
     def _call(self, message: Any) -> Any:
-        reply = Crashed("The engine's process died, perhaps for lack of memory.")
-        with suppress(EOFError, OSError):
-            self.pipe.send(message)
-            reply = self.pipe.recv() if self._replies() else reply
+        self.child.send(message)
+        try:
+            reply = self.child.receive()
+        except Died as cause:
+            reply = Crashed(f"The engine's process died with {cause}, perhaps for lack of memory.")
         if isinstance(reply, BenchError):
             raise reply
         return reply
 
-    def _replies(self) -> bool:
-        """The workers of a dead engine may hold its end of the pipe open."""
-        while not wait([self.pipe], timeout=1):
-            if not self.process.is_alive():
-                return self.pipe.poll()
-        return True
 
-
-def _obey(pipe: Connection) -> None:
-    """Build the contender, and call its methods until the pipe closes, as when the bench dies."""
+def _serve(pipe: Connection) -> None:
+    """Build the contender, and call its methods until the pipe closes."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The bench steps the engine itself.
-    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
-        try:
-            with closing(pipe.recv()()) as contender:
-                pipe.send(None)
-                with suppress(EOFError):
-                    while True:
-                        method, *args = pipe.recv()
-                        pipe.send(getattr(contender, method)(*args))
-        except Exception as error:
-            pipe.send(_explained(error))
+    try:
+        with closing(pipe.recv()()) as contender:
+            pipe.send(None)
+            with suppress(EOFError):
+                while True:
+                    method, *args = pipe.recv()
+                    pipe.send(getattr(contender, method)(*args))
+    except Exception as error:
+        pipe.send(_explained(error))
 
 
 def _explained(error: Exception) -> BenchError:
@@ -89,7 +74,7 @@ def host_has_room(loaded: list[Subprocess]) -> bool:
 
     A card refuses what it cannot hold, but a host that runs out kills a process of its choice.
     """
-    sizes = [_resident_bytes(contender.process.pid) for contender in loaded]
+    sizes = [_resident_bytes(contender.child.pid) for contender in loaded]
     free = psutil.virtual_memory().available
     for path in LIMIT_FILES:
         with suppress(OSError, ValueError):  # no such file, or "max"
@@ -97,7 +82,7 @@ def host_has_room(loaded: list[Subprocess]) -> bool:
     return not sizes or free > 2 * max(sizes)
 
 
-def _resident_bytes(pid: int | None) -> int:
+def _resident_bytes(pid: int) -> int:
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         return sum(p.memory_info().rss for p in (process, *process.children(recursive=True)))

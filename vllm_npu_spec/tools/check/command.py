@@ -10,7 +10,7 @@ from dataclasses import asdict
 from importlib import metadata
 
 from vllm_npu_spec.tools.check.catalogue import PROBES
-from vllm_npu_spec.tools.check.supervisor import SOUND, Result, run_probes
+from vllm_npu_spec.tools.check.probing import SOUND, Result, run_probes
 
 PACKAGES = ("vllm-npu-spec", "vllm", "torch", "torch-npu", "transformers")
 

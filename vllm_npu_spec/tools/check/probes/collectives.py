@@ -25,7 +25,7 @@ from vllm_npu_spec.tools.check.probes.compare import (
     on_host,
     remark,
 )
-from vllm_npu_spec.tools.check.supervisor import SLOW_SECONDS, Child
+from vllm_npu_spec.tools.check.probing import SLOW_SECONDS, Prober
 
 RANKS, TOKENS, HIDDEN, REPLAYS = 2, 12, 1024, 8
 NAMES = "all-reduce", "all-gather", "reduce-scatter"
@@ -34,13 +34,13 @@ NAMES = "all-reduce", "all-gather", "reduce-scatter"
 def graph_collectives() -> str:
     if not isinstance(DEVICE, Accelerator) or DEVICE.api.device_count() < RANKS:
         raise NotApplicable("needs two cards")
-    with closing(Child()) as peer:
+    with closing(Prober()) as peer:
         # A peer that fails here would otherwise leave this rank waiting for it.
         for step in ("install", "stack"), ("install", "platform"), ("collectives", "open_card"):
-            peer.send(*step)
+            peer.send(step)
             _expect_pass(peer)
         address = f"tcp://127.0.0.1:{get_open_port()}"
-        peer.send("collectives", "second_rank", address)
+        peer.send(("collectives", "second_rank", address))
         detail = _run_rank(0, address)
         _expect_pass(peer)
     return detail
@@ -55,8 +55,8 @@ def second_rank(address: str) -> str:
     return _run_rank(1, address)
 
 
-def _expect_pass(peer: Child) -> None:
-    answer = peer.receive(SLOW_SECONDS)
+def _expect_pass(peer: Prober) -> None:
+    answer = peer.answer(SLOW_SECONDS)
     if answer["status"] != "pass":
         print(peer.log())
         raise RuntimeError(f"On the second card: {answer['detail']}")

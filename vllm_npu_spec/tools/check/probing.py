@@ -2,22 +2,28 @@
 
 import json
 import os
-import select
-import signal
-import subprocess
-import sys
-import tempfile
 import time
+import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing.connection import Connection
 from typing import Any, Literal
 
-from vllm_npu_spec.tools.check.catalogue import Probe
+from vllm_npu_spec.tools.check.catalogue import NotApplicable, Probe
+from vllm_npu_spec.tools.check.probes import install
+from vllm_npu_spec.tools.child import Child, Died, Hung
 
 SLOW_SECONDS = 180.0
-LOG_TAIL = 6000  # bytes
 SOUND = ("pass", "n/a")
+ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # One process, so that one signal ends everything.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    install.AUTOLOAD: "0",
+}
 
 
 @dataclass(frozen=True)
@@ -31,65 +37,48 @@ class Result:
     log: str = ""  # what the child printed during a probe that did not pass
 
 
-class Child:
-    """Answers each probe's name, sent on its standard input, with one line of JSON."""
+class Prober(Child):
+    """Is sent a probe's group, name and arguments, and answers with its status and detail."""
 
     def __init__(self) -> None:
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        answers, writer = os.pipe()
-        self._answers = os.fdopen(answers)
-        command = [sys.executable, "-P", "-u", "-m", "vllm_npu_spec.tools.check.child"]
-        self._process = subprocess.Popen(
-            [*command, str(writer), str(os.getpid())],
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=self._log,
-            pass_fds=[writer],
-            bufsize=0,
-        )
-        os.close(writer)
+        super().__init__(_serve, keep_log=True)
 
     def ask(self, probe: Probe, seconds: float) -> dict[str, Any]:
-        self.send(probe.group, probe.name)
-        return self.receive(seconds)
+        self.send((probe.group, probe.name))
+        return self.answer(seconds)
 
-    def send(self, group: str, name: str, *arguments: str) -> None:
-        assert self._process.stdin
-        self._log.truncate(0)
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(" ".join([group, name, *arguments]).encode() + b"\n")
-
-    def receive(self, seconds: float) -> dict[str, Any]:
-        if not select.select([self._answers], [], [], seconds)[0]:
-            self._end(signal.SIGTERM)  # on which the child prints its stack
+    def answer(self, seconds: float) -> dict[str, Any]:
+        try:
+            return json.loads(self.receive(seconds))
+        except Hung:
             return {"status": "hang", "detail": f"No answer in {seconds:g} s (see --timeout)."}
-        if line := self._answers.readline():
-            return json.loads(line)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        code = self._process.returncode or 0
-        cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
-        return {"status": "crash", "detail": f"The process ended with {cause}."}
+        except Died as cause:
+            return {"status": "crash", "detail": f"The process ended with {cause}."}
 
-    def log(self) -> str:
-        self._log.seek(0)
-        return self._log.read()[-LOG_TAIL:].decode(errors="replace")
 
-    def close(self) -> None:
-        self._end(signal.SIGKILL)
-        for file in (self._process.stdin, self._answers, self._log):
-            assert file
-            file.close()
+def _serve(pipe: Connection) -> None:
+    """Answers are JSON, since a pickled version of torch would make the parent import it."""
+    os.environ.update(ENVIRONMENT)
+    while True:
+        pipe.send(json.dumps(_run(*pipe.recv()) | {"facts": install.facts}))
 
-    def _end(self, how: signal.Signals) -> None:
-        self._process.send_signal(how)
-        with suppress(subprocess.TimeoutExpired):  # A process stuck in a driver outlives signals.
-            self._process.wait(3)
+
+def _run(group: str, name: str, *arguments: str) -> dict[str, Any]:
+    try:
+        probe = getattr(import_module(f"vllm_npu_spec.tools.check.probes.{group}"), name)
+        return {"status": "pass", "detail": probe(*arguments), "usable": True}
+    except NotApplicable as reason:
+        return {"status": "n/a", "detail": str(reason), "usable": True}
+    except Exception as error:
+        traceback.print_exc()
+        detail = str(error).strip() or type(error).__name__
+        # After anything but a wrong result, the device may be left in a state that fails the rest.
+        return {"status": "fail", "detail": detail, "usable": isinstance(error, AssertionError)}
 
 
 def run_probes(probes: Sequence[Probe], timeout: float, facts: dict[str, str]) -> Iterator[Result]:
     """Adds to `facts` what the probes learn of the host."""
-    child: Child | None = None
+    child: Prober | None = None
     lost: set[str] = set()
     set_up: list[Probe] = []  # what a fresh child has to repeat
     try:
@@ -100,7 +89,7 @@ def run_probes(probes: Sequence[Probe], timeout: float, facts: dict[str, str]) -
             started = time.monotonic()
             answer: dict[str, Any] = {"status": "pass"}
             if child is None:
-                child = Child()
+                child = Prober()
                 for step in set_up:  # The imports must not count against a kernel's deadline.
                     if answer["status"] == "pass":
                         answer = child.ask(step, max(timeout, SLOW_SECONDS))

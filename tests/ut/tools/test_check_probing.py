@@ -16,7 +16,7 @@ SITE = """
 import os, sys, time, types
 from vllm_npu_spec.tools.check.catalogue import NotApplicable
 from vllm_npu_spec.tools.check.probes import install
-from vllm_npu_spec.tools.check.supervisor import Child
+from vllm_npu_spec.tools.check.probing import Prober
 
 def wrong():
     raise AssertionError("too large")
@@ -28,11 +28,11 @@ def moot():
     raise NotApplicable("one card")
 
 def with_hung_peer():
-    peer = Child()
-    peer.send("fake", "first")
+    peer = Prober()
+    peer.send(("fake", "first"))
     with open("peer", "w") as file:
-        file.write(peer.receive(60)["detail"])
-    peer.send("fake", "hang")
+        file.write(peer.answer(60)["detail"])
+    peer.send(("fake", "hang"))
     time.sleep(600)
 
 fake = sys.modules["vllm_npu_spec.tools.check.probes.fake"] = types.ModuleType("fake")
