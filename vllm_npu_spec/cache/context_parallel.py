@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from vllm.distributed import get_dcp_group
 
-from vllm_npu_spec.ops.paged import PagedAttention
+from vllm_npu_spec.ops.paged import PagedAttention, merge
 from vllm_npu_spec.ops.span import KVCache, Span
 
 
@@ -70,18 +70,3 @@ class Shard:
         own = parts[:, :, self.rank * heads : (self.rank + 1) * heads]
         out, lse = merge(own[..., :-1], own[..., -1])
         return out.to(query.dtype), lse
-
-
-def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    """Join attention over disjoint keys, from [parts, T, H, width] and [parts, T, H].
-
-    A part without keys has no weight, whether it reports -inf or, as Ascend does, +inf.
-    """
-    empty = ~(lses.abs() < torch.inf)
-    lses = lses.masked_fill(empty, torch.finfo(lses.dtype).min)
-    weighted = outs.masked_fill(empty[..., None], 0) * lses.softmax(0)[..., None]
-    return weighted.sum(0).to(outs.dtype), lses.logsumexp(0)
-
-
-def merge_pair(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    return merge(torch.stack([a[0], b[0]]), torch.stack([a[1], b[1]]))

@@ -17,7 +17,7 @@ from vllm_npu_spec.ops import int8, lookup, reference, sampling
 from vllm_npu_spec.ops.block import BlockAttention, SplitBlock, UnmaskedBlock
 from vllm_npu_spec.ops.delta import DeltaRule
 from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput
-from vllm_npu_spec.ops.paged import Attended, PagedAttention
+from vllm_npu_spec.ops.paged import Attended, PagedAttention, merge_pair
 from vllm_npu_spec.ops.sampling import DrawParams
 from vllm_npu_spec.ops.span import KVCache, Layout, Span
 from vllm_npu_spec.ops.sparse import SparseAttention
@@ -131,9 +131,7 @@ class Kernels:
 
     def merge_attention(self, a: Attended, b: Attended) -> Attended:
         """Join attention over two disjoint sets of keys, neither of them empty."""
-        share = (b[1] - a[1]).sigmoid()[..., None]
-        out = torch.lerp(a[0].float(), b[0].float(), share)
-        return out.to(a[0].dtype), torch.logaddexp(a[1], b[1])
+        return merge_pair(a, b)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight

@@ -57,3 +57,18 @@ class PagedAttention:
 def by_head(x: Tensor, weight: Tensor) -> Tensor:
     """[T, H, in] times [H, in, out]."""
     return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1)
+
+
+def merge(outs: Tensor, lses: Tensor) -> Attended:
+    """Join attention over disjoint keys, from [parts, T, H, width] and [parts, T, H].
+
+    A part without keys has no weight, whether it reports -inf or, as Ascend does, +inf.
+    """
+    empty = ~(lses.abs() < torch.inf)
+    lses = lses.masked_fill(empty, torch.finfo(lses.dtype).min)
+    weighted = outs.masked_fill(empty[..., None], 0) * lses.softmax(0)[..., None]
+    return weighted.sum(0).to(outs.dtype), lses.logsumexp(0)
+
+
+def merge_pair(a: Attended, b: Attended) -> Attended:
+    return merge(torch.stack([a[0], b[0]]), torch.stack([a[1], b[1]]))

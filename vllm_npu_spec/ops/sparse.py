@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_npu_spec.ops.paged import by_head
 from vllm_npu_spec.ops.span import KVCache, Span
 
 WORKING_SET = 1 << 25  # floats that are worked on at a time, which bounds a long prefill's memory
@@ -53,9 +54,8 @@ class SparseAttention:
         value_up: Tensor,
     ) -> Tensor:
         """`attend` between the up-projections, [H, width, latent] and [H, latent, width]."""
-        query = (query.transpose(0, 1) @ key_up).transpose(0, 1)
-        out = self.attend(query, query_rope, cache, selection, scale)
-        return (out.transpose(0, 1) @ value_up).transpose(0, 1)
+        out = self.attend(by_head(query, key_up), query_rope, cache, selection, scale)
+        return by_head(out, value_up)
 
 
 def select(

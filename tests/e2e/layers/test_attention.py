@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from tests.helpers.engine import BLOCK, DTYPE, EXACT
 from vllm_npu_spec.cache.block_tables import CacheGroup
-from vllm_npu_spec.cache.context_parallel import Shard, merge, merge_pair
+from vllm_npu_spec.cache.context_parallel import Shard
 from vllm_npu_spec.cache.metadata import Metadata, Paging
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.ops.kernels import Kernels
+from vllm_npu_spec.ops.paged import merge, merge_pair
 from vllm_npu_spec.ops.span import Bounds, KVCache, Layout
 
 HEADS, BLOCKS, SCALE = 2, 3, 0.1  # for each rank and each request

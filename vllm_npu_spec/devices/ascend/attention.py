@@ -18,12 +18,13 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.ascend.graph import Task
 from vllm_npu_spec.devices.ascend.limits import latent_heads
-from vllm_npu_spec.ops.paged import Attended, PagedAttention
+from vllm_npu_spec.ops.paged import Attended, PagedAttention, by_head
 from vllm_npu_spec.ops.span import KVCache, Span
 
 UNMASKED, CAUSAL, BAND = 0, 3, 4  # the operator's `sparse_mode`
 WITH_LSE = 1  # the `update_type` of a merge
 MASK_SIZE = 2048  # whatever the real lengths
+MAX_TRANSPOSED = 65_535  # heads times width, of an input that the matmul by head transposes
 
 fused_attention = torch_npu.npu_fused_infer_attention_score_v2
 
@@ -203,11 +204,20 @@ class FusedAttention(AscendAttention):
         key_up: Tensor,
         value_up: Tensor,
     ) -> Tensor:
-        multiply = partial(torch_npu.npu_transpose_batchmatmul, perm_x2=[0, 1, 2], perm_y=[1, 0, 2])
-        query = multiply(query, key_up, perm_x1=[1, 0, 2])
-        by_head, _ = self._rows(query, cache, scale, query_rope, layout="TND_NTD")
-        rows = multiply(by_head[: len(value_up)], value_up, perm_x1=[0, 1, 2])
+        query = fused_by_head(query, key_up)
+        out, _ = self._rows(query, cache, scale, query_rope, layout="TND_NTD")
+        rows = fused_by_head(out[: len(value_up)], value_up, heads_first=True)
         return rows if self._places is None else rows.index_select(0, self._places)
+
+
+def fused_by_head(x: Tensor, weight: Tensor, heads_first: bool = False) -> Tensor:
+    """`by_head` in one launch, where the operator takes it. With `heads_first`, `x` is [H, T, in]."""
+    if not heads_first and x.shape[1] * x.shape[2] > MAX_TRANSPOSED:
+        return by_head(x, weight)
+    order = [0, 1, 2] if heads_first else [1, 0, 2]
+    return torch_npu.npu_transpose_batchmatmul(
+        x, weight, perm_x1=order, perm_x2=[0, 1, 2], perm_y=[1, 0, 2]
+    )
 
 
 def merge(a: Attended, b: Attended) -> Attended:

@@ -7,14 +7,12 @@ import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
 
-from vllm_npu_spec.devices.ascend.attention import CAUSAL
+from vllm_npu_spec.devices.ascend.attention import CAUSAL, fused_by_head
 from vllm_npu_spec.devices.ascend.limits import latent_heads
-from vllm_npu_spec.ops.paged import by_head
 from vllm_npu_spec.ops.span import KVCache
 from vllm_npu_spec.ops.sparse import SparseAttention
 
 ABSORBED = 2  # the `attention_mode` of MLA
-MAX_TRANSPOSED = 65_535  # heads times width, of an input that the matmul by head transposes
 
 
 class AscendSparse(SparseAttention):
@@ -72,13 +70,5 @@ class FusedSparse(AscendSparse):
         key_up: Tensor,
         value_up: Tensor,
     ) -> Tensor:
-        out = self.attend(_by_head(query, key_up), query_rope, cache, selection, scale)
-        return _by_head(out, value_up)
-
-
-def _by_head(x: Tensor, weight: Tensor) -> Tensor:
-    if x.shape[1] * x.shape[2] > MAX_TRANSPOSED:
-        return by_head(x, weight)
-    return torch_npu.npu_transpose_batchmatmul(
-        x, weight, perm_x1=[1, 0, 2], perm_x2=[0, 1, 2], perm_y=[1, 0, 2]
-    )
+        out = self.attend(fused_by_head(query, key_up), query_rope, cache, selection, scale)
+        return fused_by_head(out, value_up)

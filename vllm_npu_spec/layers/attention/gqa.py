@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
-from vllm_npu_spec.cache.context_parallel import merge_pair
 from vllm_npu_spec.cache.declarations import PagedTensor, Pages, Stateful
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.ops.paged import merge_pair
 from vllm_npu_spec.ops.span import KVCache
 
 

@@ -7,13 +7,12 @@ from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
 
-from vllm_npu_spec.cache.context_parallel import merge_pair
 from vllm_npu_spec.cache.declarations import PagedTensor, Pages, Stateful
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.layers.attention.prefills import Prefills
 from vllm_npu_spec.ops.kernels import Latents
-from vllm_npu_spec.ops.paged import Attended, by_head
+from vllm_npu_spec.ops.paged import Attended, by_head, merge_pair
 from vllm_npu_spec.ops.span import KVCache, Layout
 
 HISTORY_CHUNK = 4096  # cached tokens that the prefills expand at a time
