@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from tests.helpers.processes import ROOT
 from vllm_npu_spec.tools.check import command
 from vllm_npu_spec.tools.check.catalogue import PROBES, Probe
 from vllm_npu_spec.tools.main import main
@@ -48,7 +49,7 @@ install.device = lambda: vars(fake).update(opened=pid) or ""
 @pytest.fixture
 def check(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(SITE)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}")
     monkeypatch.chdir(tmp_path)
 
     def run(probes, *arguments):
