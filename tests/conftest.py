@@ -1,4 +1,7 @@
-"""`--device` picks the device for this whole process, since vLLM settles its platform once."""
+"""`--device` picks the device for this whole process, since vLLM settles its platform once.
+
+Without it, this process tests on the CPU, and children run what needs npu-sim or the dry device.
+"""
 
 import gc
 import logging
@@ -8,13 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.processes import process_group
-from vllm_npu_spec.tools import dry_run as dry
-from vllm_npu_spec.tools import sim as npu_sim
+from tests.helpers import relay
+from vllm_npu_spec.tools import dry_run, sim
 
 CARDS = ("cuda", "npu")
 DEVICES = ("cpu", "npu-sim", *CARDS)
-DRY_WAITER = "test_the_dry_runs_pass_and_planted_faults_are_caught"
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -32,6 +33,15 @@ def pytest_addoption(parser):
         choices=("float32", "bfloat16"),
         help="of the engines; default: float32 on cpu and npu-sim, bfloat16 on a card",
     )
+    relay.add_options(parser)
+
+
+def child_suites(dtype):
+    options = ("--device", "npu-sim", "--dtype", dtype)
+    return [
+        relay.Suite("npu-sim", ("tests/ut/tools/sim",), ("tests/e2e",), options),
+        relay.Suite("dry-run", ("tests/ut/tools/dry_run",), (), options, dry_run.VARIABLES),
+    ]
 
 
 def pytest_configure(config):
@@ -49,7 +59,9 @@ def pytest_configure(config):
     elif not os.environ.get("NPU_SIM"):  # The rig has to start with the interpreter.
         config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
         command = [sys.executable, "-m", "pytest", *config.invocation_params.args]
-        os.execve(sys.executable, command, os.environ | npu_sim.environment())
+        os.execve(sys.executable, command, os.environ | sim.environment())
+    has_children = device == "cpu" and not config.getoption("--device")
+    relay.configure(config, child_suites(dtype) if has_children else [])
 
 
 @pytest.fixture(scope="session")
@@ -105,38 +117,3 @@ def plugin_log(caplog):
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def npu_sim_suite(request, tmp_path_factory):
-    """Start the npu-sim run at once, beside this one; `test_npu_sim.py` waits for it at the end."""
-    if not any("test_npu_sim.py" in item.nodeid for item in request.session.items):
-        yield None
-        return
-    log = tmp_path_factory.mktemp("npu-sim") / "pytest.log"
-    command = [sys.executable, "-m", "pytest", "tests/ut/tools/sim", "tests/e2e", "-q"]
-    command += ["--device", "npu-sim", "-m", request.config.getoption("-m"), "--tb=short"]
-    command += ["--dtype", os.environ["TEST_DTYPE"]]
-    with process_group([*command, "--show-capture=no", "-p", "no:cacheprovider"], {}, log) as child:
-        yield child, log
-
-
-@pytest.fixture(scope="session", autouse=True)
-def dry_suite(request, tmp_path_factory):
-    """The same for the dry run's tests, whose device holds meta tensors."""
-    if not any(item.name == DRY_WAITER for item in request.session.items):
-        yield None
-        return
-    log = tmp_path_factory.mktemp("dry") / "pytest.log"
-    command = [sys.executable, "-m", "pytest", "tests/ut/tools/dry_run", "-q", "--tb=short"]
-    command += ["--show-capture=no", "-p", "no:cacheprovider"]
-    with process_group(command, dry.environment(), log) as child:
-        yield child, log
-
-
-def pytest_collection_modifyitems(config, items):
-    """The waits for those two runs come last, and only if no device was named."""
-    waiters = [i for i in items if i.name == DRY_WAITER or "test_npu_sim.py" in i.nodeid]
-    items[:] = [item for item in items if item not in waiters]
-    if os.environ["TEST_DEVICE"] == "cpu" and not config.getoption("--device"):
-        items += waiters

@@ -21,7 +21,7 @@ from tests.helpers.models.quantized import Source, mixed, modelslim
 from tests.helpers.w8a8 import assert_matches, small_engine
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.layers.attention import mla
-from vllm_npu_spec.tools import sim as npu_sim
+from vllm_npu_spec.tools import sim
 from vllm_npu_spec.tools.check.catalogue import PROBES
 
 on_the_rig = pytest.mark.skipif(DEVICE != "npu-sim", reason="only the rig counts operators")
@@ -38,7 +38,7 @@ FUSED = {  # with the probe of each
 
 
 def calls():
-    return Counter(npu_sim.stats()["calls"])
+    return Counter(sim.stats()["calls"])
 
 
 @on_the_rig

@@ -21,7 +21,7 @@ from vllm_npu_spec.cache.recurrent import kept_per_row
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.ops.delta import DeltaInputs
 from vllm_npu_spec.ops.span import Layout
-from vllm_npu_spec.tools import sim as npu_sim
+from vllm_npu_spec.tools import sim
 
 pytestmark = pytest.mark.skipif(DEVICE not in ("cpu", "npu-sim"), reason="it runs in float32")
 PLACE, SCRATCH = 2, 7
@@ -105,7 +105,7 @@ def test_the_state_has_16_bits_only_on_request(zoo, family, options, kept):
 )
 def test_a_half_precision_engine_keeps_the_state_as_asked(zoo, dtype, asked, kept):
     def fused_calls():
-        return npu_sim.stats()["calls"].get("npu_recurrent_gated_delta_rule", 0)
+        return sim.stats()["calls"].get("npu_recurrent_gated_delta_rule", 0)
 
     (target, _), prompts, before = hybrid_with_mtp(zoo, "qwen3_5"), prompts_of(3, 70), fused_calls()
     spec = {"method": "mtp", "num_speculative_tokens": 2}

@@ -41,7 +41,7 @@ from tests.helpers.w8a8 import small_engine
 from vllm_npu_spec.layers.attention.sparse import SparseLatentAttention
 from vllm_npu_spec.ops import sparse
 from vllm_npu_spec.ops.kernels import Kernels
-from vllm_npu_spec.tools import sim as npu_sim
+from vllm_npu_spec.tools import sim
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 on_ascend = pytest.mark.skipif("npu" not in DEVICE, reason="a limit of Ascend's operators")
@@ -177,12 +177,12 @@ def test_a_replay_needs_no_task_update_and_no_slack_rows(zoo, monkeypatch):
 
     monkeypatch.setattr(torch_npu, "npu_sparse_flash_attention", counting)
     target, _ = zoo.with_mtp("deepseek_v32")
-    before = npu_sim.stats()
+    before = sim.stats()
     with engine(target, MTP, batch_sizes=[1], max_num_seqs=1) as llm:
         assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
         assert rows == {K + 1, 1}  # as captured: the verification, and the later draft passes
         assert_greedy(target, PROMPTS[:1], generate(llm, PROMPTS[:1], greedy(10)))
-        stats, after = stats_of(llm), npu_sim.stats()
+        stats, after = stats_of(llm), sim.stats()
     assert after["replays"] - before["replays"] >= stats["replays"] == stats["decode_steps"] > 0
     assert after["task_updates"] == before["task_updates"]
     dense = "npu_fused_infer_attention_score_v2"

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.helpers.engine import DEVICE
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.tools import sim as npu_sim
+from vllm_npu_spec.tools import sim
 from vllm_npu_spec.tools.check.catalogue import PROBES
 from vllm_npu_spec.tools.check.probing import SOUND
 
@@ -46,7 +46,7 @@ def check(*arguments, **variables):
 
 
 def simulated(*arguments, **variables):
-    return check(*arguments, **npu_sim.environment(), **variables)
+    return check(*arguments, **sim.environment(), **variables)
 
 
 def not_passed(rows):
@@ -66,7 +66,7 @@ def with_sabotage(folder, module, source):
         f"        exec({source!r}, vars(module))\n"
         "Loader.exec_module = exec_module\n"
     )
-    variables = npu_sim.environment()
+    variables = sim.environment()
     return variables | {"PYTHONPATH": f"{folder}{os.pathsep}{variables['PYTHONPATH']}"}
 
 

@@ -11,10 +11,11 @@ from unittest.mock import Mock, patch
 import pytest
 import torch
 
+from tests.helpers.processes import ROOT
 from vllm_npu_spec.devices.ascend import limits, stack, versions
 from vllm_npu_spec.devices.cpu.device import CpuDevice
-from vllm_npu_spec.tools import sim as npu_sim
-from vllm_npu_spec.tools.sim.install import ROOT, install
+from vllm_npu_spec.tools import sim
+from vllm_npu_spec.tools.sim.install import install
 
 BIN = Path(sys.executable).parent
 AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
@@ -102,12 +103,12 @@ FAULTS = {
         "Install vllm==0.36.0",
     ),
     "task queue": (
-        lambda _: npu_sim.environment() | {"TASK_QUEUE_ENABLE": "2"},
+        lambda _: sim.environment() | {"TASK_QUEUE_ENABLE": "2"},
         "TASK_QUEUE_ENABLE=2",
         "set it to 1",
     ),
     "wrong chip": (
-        lambda _: npu_sim.environment() | {"NPU_SIM_CHIP": "Ascend310P3"},
+        lambda _: sim.environment() | {"NPU_SIM_CHIP": "Ascend310P3"},
         "is an Ascend310P3",
         "Use vllm-ascend",
     ),

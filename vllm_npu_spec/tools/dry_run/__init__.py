@@ -4,18 +4,10 @@ The device holds meta tensors and the host CPU tensors, so the two can be told a
 never a timing (docs/dry-run.md). Importing this package does not import torch.
 """
 
-from pathlib import Path
-
-from vllm_npu_spec.tools import sim as npu_sim
-
-MODELS = Path(__file__).parents[3] / "examples/dry-run"
-
-
-def environment() -> dict[str, str]:
-    """The variables that a process needs from its start. A dry run talks to no other host."""
-    return npu_sim.environment() | {
-        "NPU_SIM_DRY": "1",
-        "HF_HUB_OFFLINE": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-    }
+# What a process needs beside npu-sim's own variables. A dry run talks to no other host.
+VARIABLES = {
+    "NPU_SIM_DRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}

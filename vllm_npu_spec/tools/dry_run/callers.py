@@ -20,6 +20,8 @@ def _frames() -> Iterator[FrameType]:
 @functools.cache
 def _file(filename: str) -> str | None:
     """Within the plugin, or with `vllm/` in front within vLLM."""
+    if Path(filename).is_relative_to(Path(__file__).parents[1]):
+        return None
     parts = Path(filename).parts
     for start in reversed(range(len(parts))):
         if parts[start] in ("vllm_npu_spec", "vllm"):

@@ -1,16 +1,36 @@
-"""Runs the dry run for the command line, and prints its report or its failure."""
+"""`vllm-npu-spec dry-run [OPTION...] vllm serve MODEL [FLAG...]` prints a report or a failure."""
 
+import argparse
 import json
+import os
 import sys
 import traceback
 
-from vllm_npu_spec.tools.dry_run.engine import dry_run
-from vllm_npu_spec.tools.dry_run.options import UsageError
+from vllm_npu_spec.tools import sim
+from vllm_npu_spec.tools.dry_run import VARIABLES
+from vllm_npu_spec.tools.dry_run.options import UsageError, add_arguments
 from vllm_npu_spec.tools.dry_run.text import as_text
+from vllm_npu_spec.tools.sim import loader
 from vllm_npu_spec.tools.sim.errors import OutOfMemoryError
+from vllm_npu_spec.tools.sim.install import SetupError
+
+__all__ = ["add_arguments", "run"]
 
 
-def main(options) -> int:
+def run(options: argparse.Namespace) -> int:
+    if options.line[:2] != ["vllm", "serve"]:
+        options.refuse("give a line that starts with `vllm serve`, after the options")
+    if options.json and not options.json.parent.is_dir():
+        options.refuse(f"--json: the folder {options.json.parent} does not exist")
+    try:
+        os.environ.update(sim.environment() | VARIABLES)
+    except SetupError as error:
+        sys.exit(str(error))
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    loader.start()
+    # Only now: torch and vLLM read those variables when they are imported.
+    from vllm_npu_spec.tools.dry_run.engine import dry_run
+
     try:
         report = dry_run(options)
     except Exception as error:

@@ -36,7 +36,7 @@ DECODE_STEPS = 3
 
 
 def dry_run(options) -> dict:
-    """The report for `options.parse(...)`. The process must have started with `environment()`."""
+    """Returns the report. The process must be under npu-sim, with the dry run's `VARIABLES`."""
     card_size = {"NPU_SIM_MEMORY_MB": str(round(options.card_gib * 1024))}
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, card_size):
         config, notes = _configure(options, Path(folder))

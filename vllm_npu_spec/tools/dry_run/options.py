@@ -18,14 +18,9 @@ def _positive(kind):
     return number
 
 
-def parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m vllm_npu_spec.tools.dry_run",
-        usage="%(prog)s [OPTION...] vllm serve MODEL [FLAG...]",
-        description="Runs a launch line on a simulated NPU, with no weights and no data. "
-        "It is a count, never a timing.",
-        allow_abbrev=False,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTION...] vllm serve MODEL [FLAG...]"
+    parser.allow_abbrev = False
     add, count = parser.add_argument, _positive(int)
     add("--card-gib", type=_positive(float), default=64, help="the card's memory (64)")
     add("--layers", type=count, help="keep only the target's first layers (all)")
@@ -37,9 +32,4 @@ def parse(words: list[str]) -> argparse.Namespace:
     add("--logprobs", type=int, help="of every request (off)")
     add("--json", type=Path, metavar="FILE", help="also write the whole report there")
     add("line", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    options = parser.parse_args(words)
-    if options.line[:2] != ["vllm", "serve"]:
-        parser.error("give a line that starts with `vllm serve`, after the options")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: the folder {options.json.parent} does not exist")
-    return options
+    parser.set_defaults(refuse=parser.error)

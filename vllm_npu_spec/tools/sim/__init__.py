@@ -10,13 +10,14 @@ speed. Importing this package does not import torch.
 | NPU_SIM_SHARED_BLOCKS=1 | lets attention's requests add up to more blocks than the cache |
 | NPU_SIM_STATS_DIR       | each process that loads the wheel keeps `<pid>.json` there     |
 | NPU_SIM_FAULT           | `<op name>:wrong`, `:hang` or `:crash` breaks one kernel       |
-| NPU_SIM_DRY=1           | the device holds meta tensors; `vllm_npu_spec.tools.dry_run` sets it     |
+| NPU_SIM_DRY=1           | the device holds meta tensors; the dry run sets it             |
 """
 
 import os
+from pathlib import Path
 
 from vllm_npu_spec.tools.sim.counters import stats
-from vllm_npu_spec.tools.sim.install import ROOT, install
+from vllm_npu_spec.tools.sim.install import install
 
 __all__ = ["environment", "stats"]
 
@@ -24,7 +25,7 @@ __all__ = ["environment", "stats"]
 def environment() -> dict[str, str]:
     """Installs the rig if needed, and returns the variables that start it in a process."""
     install()
-    paths = [str(ROOT / "vllm_npu_spec/tools/sim/site"), str(ROOT)]
+    paths = [str(Path(__file__).resolve().with_name("site"))]
     paths += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     return {
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),

@@ -16,7 +16,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 REQUIREMENT = "torch-npu==2.14.0"
-ROOT = Path(__file__).resolve().parents[3]
 
 _EMPTY_LIBRARIES = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "atb")
 _CANN_SYMBOL = re.compile(r"acl|rt[A-Z]|Msprof|_ZN3atb")
@@ -55,21 +54,33 @@ def install() -> tuple[Path, Path]:
         raise SetupError("npu-sim needs Linux, the only system that torch-npu is built for")
 
     tag = f"{REQUIREMENT.replace('==', '-')}-{sys.implementation.cache_tag}-{platform.machine()}"
-    home = ROOT / ".cache" / "npu-sim" / tag
+    home = _cache_home() / "vllm-npu-spec" / "npu-sim" / tag
     wheel = home / "wheel"
     libraries = home / f"lib-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]}"
-    if not (wheel.exists() and libraries.exists()):
+    if not (os.path.exists(wheel) and os.path.exists(libraries)):
         if missing := [tool for tool in ("gcc", "g++", "nm") if not shutil.which(tool)]:
             raise SetupError(
                 f"npu-sim builds stand-in libraries and cannot find {', '.join(missing)} on PATH. "
                 "On Debian or Ubuntu, install build-essential."
             )
-        home.mkdir(parents=True, exist_ok=True)
-        with open(home / "lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            _make_once(wheel, _fetch)
-            _make_once(libraries, lambda folder: _build(wheel / "torch_npu", folder))
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            with open(home / "lock", "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                _make_once(wheel, _fetch)
+                _make_once(libraries, lambda folder: _build(wheel / "torch_npu", folder))
+        except OSError as error:
+            raise SetupError(
+                f"npu-sim cannot set itself up in {home}: {error}. "
+                "Set XDG_CACHE_HOME to a folder that you can write to."
+            ) from error
     return wheel, libraries
+
+
+def _cache_home() -> Path:
+    """The XDG specification says to ignore a relative path."""
+    chosen = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return chosen if chosen.is_absolute() else Path.home() / ".cache"
 
 
 def _make_once(folder: Path, fill: Callable[[Path], None]) -> None:
@@ -101,14 +112,17 @@ def _build(package: Path, folder: Path) -> None:
     _compile(folder, "ascendcl", "c", "\n".join([*stubs, *_ANSWERS.values()]))
     for name in _EMPTY_LIBRARIES:
         _compile(folder, name, "c", "")
-    torch = Path(importlib.util.find_spec("torch").origin).parent
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise SetupError("npu-sim needs torch, which is not installed")
+    torch = Path(spec.origin).parent
     flags = ["-std=c++17", f"-L{torch / 'lib'}", "-lc10"]
     _compile(folder, "free_allocator_keys", "c++", _FREE_ALLOCATOR_KEYS, *flags)
 
 
 def _compile(folder: Path, name: str, language: str, source: str, *flags: str) -> None:
     compiler = "gcc" if language == "c" else "g++"
-    output = [f"-Wl,-soname,lib{name}.so", "-o", folder / f"lib{name}.so"]
+    output = [f"-Wl,-soname,lib{name}.so", "-o", str(folder / f"lib{name}.so")]
     _run(compiler, "-shared", "-fPIC", "-x", language, "-", *output, *flags, stdin=source)
 
 

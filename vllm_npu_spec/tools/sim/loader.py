@@ -72,4 +72,5 @@ class _Finder:
 
 
 def start() -> None:
-    sys.meta_path.insert(0, _Finder())
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())

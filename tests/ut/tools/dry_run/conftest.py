@@ -1,4 +1,7 @@
-"""`tests/ut/tools/test_dry_run_command.py` runs these. By hand: `NPU_SIM_DRY=1 pytest FOLDER --device npu-sim`."""
+"""These need the dry device, so `pytest` runs them in a child.
+
+To debug one in pytest's own process, set NPU_SIM_DRY=1 and pass `--device npu-sim`.
+"""
 
 import os
 

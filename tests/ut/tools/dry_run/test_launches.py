@@ -3,40 +3,21 @@
 import json
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.helpers.dry_runs import MODELS, QWEN, commands_in, launches_of, run
 from tests.helpers.processes import ROOT
-from vllm_npu_spec.tools.dry_run import MODELS, checkpoint
-from vllm_npu_spec.tools.dry_run.command import main
-from vllm_npu_spec.tools.dry_run.engine import dry_run
-from vllm_npu_spec.tools.dry_run.options import UsageError, parse
+from vllm_npu_spec.tools.dry_run import checkpoint
+from vllm_npu_spec.tools.dry_run.options import UsageError
+from vllm_npu_spec.tools.main import main
 from vllm_npu_spec.tools.sim.errors import HostTensorError, LimitError, OutOfMemoryError
 
 GIB = 1 << 30
-QWEN = ["vllm", "serve", str(MODELS / "Qwen3-32B")]
 RECURRENT = "npu_recurrent_gated_delta_rule"
 DEPLOYMENT = (ROOT / "docs" / "deployment.md").read_text()
-
-
-def run(options, line):
-    return dry_run(parse([*options.split(), *line]))
-
-
-def launches_of(step, operator):
-    return sum(row["launches"] for row in step["by_operator"] if row["operator"] == operator)
-
-
-def commands_in(page, program):
-    """The words of each call of a program in the page's first block, as bash expands them."""
-    block = re.search(r"```bash\n(.*?)```", page, re.DOTALL)[1]
-    stand_in = program + r"""() { printf '%s\0' "$@"; printf '\n'; }"""
-    hosts = {"HEAD": "127.0.0.1", "SELF": "127.0.0.1", "NIC": "lo", "PATH": os.environ["PATH"]}
-    output = subprocess.check_output(["bash", "-euc", f"{stand_in}\n{block}"], env=hosts, text=True)
-    return [line.split("\0")[:-1] for line in output.splitlines()]
 
 
 def documented_launches():
@@ -47,9 +28,9 @@ def documented_launches():
 
 def test_qwen3_32b_with_eagle3_at_tp4(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
-    (words,) = commands_in((ROOT / "docs" / "dry-run.md").read_text(), "uv")
-    line = words[words.index("vllm_npu_spec.tools.dry_run") + 1 :]
-    assert main(parse(["--layers", "3", "--json", str(tmp_path / "out"), *line])) == 0
+    (words,) = commands_in((ROOT / "docs" / "dry-run.md").read_text(), "vllm-npu-spec")
+    line = words[words.index("vllm") :]
+    assert main(["dry-run", "--layers", "3", "--json", str(tmp_path / "out"), *line]) == 0
     assert "a count, never a timing" in capsys.readouterr().out
     report = json.loads((tmp_path / "out").read_text())
     memory, decode = report["memory"], report["decode"]
@@ -141,7 +122,7 @@ def test_a_planted_broken_limit_is_caught(monkeypatch):
 
 
 def test_weights_that_outgrow_the_card_are_caught(capsys):
-    assert main(parse(["--card-gib", "32", *QWEN])) == 1
+    assert main(["dry-run", "--card-gib", "32", *QWEN]) == 1
     assert re.search("failed: .*of the card's 32.00 GiB are in use", capsys.readouterr().err)
 
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.ut.tools.dry_run.test_launches import QWEN, run
+from tests.helpers.dry_runs import QWEN, run
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.sampling import sampler
 from vllm_npu_spec.sampling.draws import Draws
@@ -39,7 +40,7 @@ def test_peak_memory_with_every_option_at_256_requests(monkeypatch):
     parallel = SimpleNamespace(data_parallel_index=0)
     config = SimpleNamespace(model_config=model, parallel_config=parallel, num_speculative_tokens=3)
     config.reasoning_config = None
-    monkeypatch.setattr(sampler, "most_segments", lambda config: 256)
+    monkeypatch.setattr(Decisions, "of", lambda config: SimpleNamespace(most_segments=256))
     torch.npu.set_device(0)
     with dry_device(), torch.inference_mode():
         (device := get_device()).open(0)

@@ -1,4 +1,4 @@
-"""Run with `python -m vllm_npu_spec.tools.sim python -m pytest tests/ut/tools/sim`."""
+"""These need npu-sim, so `pytest` runs them in a child, unless it has `--device npu-sim`."""
 
 import os
 
