@@ -49,6 +49,8 @@ def pytest_configure(config):
     # A real NPU has only half precision, and that is what a GPU is used with.
     dtype = config.getoption("--dtype") or ("bfloat16" if device in CARDS else "float32")
     os.environ.update(ENVIRONMENT, TEST_DEVICE=device, TEST_DTYPE=dtype)
+    # A test that moves HOME must not make npu-sim fetch its wheel again.
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     # Containers often set this, and then each of the many children would compile vLLM anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False

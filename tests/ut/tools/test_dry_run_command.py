@@ -40,13 +40,11 @@ def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path, words):
 
 
 def test_simulate_passes_on_the_arguments_and_the_status(tmp_path):
-    code = (
-        """
+    code = """
 import importlib.metadata, sys
 print(importlib.metadata.version("torch-npu"), *sys.argv[1:])
 sys.exit(7)
 """
-    )
     done = command(tmp_path, "simulate", sys.executable, "-c", code, "--help", "--", "-h")
     assert (done.returncode, done.stdout) == (7, "2.14.0 --help -- -h\n"), done.stderr
 

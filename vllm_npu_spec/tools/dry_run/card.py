@@ -6,16 +6,17 @@ uses it. Fragmentation, CANN's own workspaces and HCCL's buffers are not modelle
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
 
+from vllm_npu_spec.tools.dry_run.text import GIB
 from vllm_npu_spec.tools.sim.errors import OutOfMemoryError
 from vllm_npu_spec.tools.sim.memory import Memory
 from vllm_npu_spec.tools.sim.state import STATE
+from vllm_npu_spec.tools.sim.tensors import storage_id
 
-GIB = 1 << 30
 _GRAIN = 512  # the caching allocator's
 
 
@@ -30,16 +31,23 @@ class _Pool:
         return self.size if self.graphs else self.live
 
 
+@dataclass
+class _Allocation:
+    size: int
+    purpose: str
+    pool: _Pool | None
+    storage: weakref.ref  # Its callback frees the allocation.
+
+
 class Card(Memory):
     def __init__(self):
         super().__init__()
-        self.owner: Callable[[], str] = lambda: "other"  # names what is being allocated
+        self.purpose = "other"  # of what is being allocated
         self.high_water = 0  # of `reserved`
         self._total = super().total()
         self._live = self._unpooled = 0
-        self._by_owner: Counter[str] = Counter()
         self._pools: dict[object, _Pool] = {}
-        self._watched: dict[int, weakref.ref] = {}
+        self._allocations: dict[int, _Allocation] = {}  # by storage
 
     def total(self) -> int:
         return self._total
@@ -54,14 +62,24 @@ class Card(Memory):
         self._peak = self._live
 
     def split(self) -> Counter[str]:
-        return self._by_owner + Counter(graphs=self.reserved() - self._unpooled)
+        """The reserved bytes by purpose."""
+        sizes = Counter(graphs=self.reserved() - self._unpooled)
+        for allocation in list(self._allocations.values()):
+            if not allocation.pool:
+                sizes[allocation.purpose] += allocation.size
+        return +sizes
+
+    def label(self, storages: Iterable[int], purpose: str) -> None:
+        for key in storages:
+            if allocation := self._allocations.get(key):
+                allocation.purpose = purpose
 
     def allocate(self, tensor: torch.Tensor, op) -> None:
         storage = tensor.untyped_storage()
-        key, size = storage._cdata, -(-storage.nbytes() // _GRAIN) * _GRAIN
-        if not size or key in self._watched:
+        key, size = storage_id(tensor), -(-storage.nbytes() // _GRAIN) * _GRAIN
+        if not size or key in self._allocations:
             return
-        pool, owner = None, self.owner()
+        pool = None
         if graph := STATE.capture:
             pool = self._pools.get(graph.pool()) or self._pools.setdefault(graph.pool(), _Pool())
             pool.graphs.add(graph)
@@ -74,14 +92,14 @@ class Card(Memory):
                 )
             self.high_water = max(self.high_water, used + growth)
 
-        def free(_) -> None:
-            del self._watched[key]
-            self._change(-size, owner, pool)
+        def free(_: weakref.ref) -> None:
+            del self._allocations[key]
+            self._change(-size, pool)
 
-        self._watched[key] = weakref.ref(storage, free)
-        self._change(size, owner, pool)
+        self._allocations[key] = _Allocation(size, self.purpose, pool, weakref.ref(storage, free))
+        self._change(size, pool)
 
-    def _change(self, size: int, owner: str, pool: _Pool | None) -> None:
+    def _change(self, size: int, pool: _Pool | None) -> None:
         self._live += size
         self._peak = max(self._peak, self._live)
         if pool:
@@ -89,4 +107,3 @@ class Card(Memory):
             pool.size = max(pool.size, pool.live)
         else:
             self._unpooled += size
-            self._by_owner[owner] += size

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vllm_npu_spec.tools.dry_run import callers
 from vllm_npu_spec.tools.dry_run.card import Card
+from vllm_npu_spec.tools.dry_run.parts import Parts, source_line
 from vllm_npu_spec.tools.dry_run.traffic import Meter, Traffic, size
 from vllm_npu_spec.tools.sim import strict
 from vllm_npu_spec.tools.sim.ai_cores import leaves_ai_cores
@@ -75,7 +75,7 @@ class DryDevice(TorchDispatchMode):
         self.card = card
         self.launches: list[Launch] | None = None  # while a step is being counted
         self.tape = None  # while a graph is being captured
-        self.meter = Meter()
+        self.meter, self.parts = Meter(), Parts()
         self._known: dict[tuple, tuple[Callable, Operation | None]] = {}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -125,9 +125,9 @@ class DryDevice(TorchDispatchMode):
 
     def _launch(self, operation: Operation, op, args, kwargs) -> None:
         if self.tape is not None:
-            self.tape.add(Launch(operation, *callers.part_and_line()), op, args, kwargs)
+            self.tape.add(Launch(operation, self.parts.current, source_line()), op, args, kwargs)
         elif self.launches is not None:
-            self.launches.append(Launch(operation, *callers.part_and_line()))
+            self.launches.append(Launch(operation, self.parts.current, source_line()))
 
     def _learn(self, op, args, kwargs, tensors) -> tuple[Callable, Operation | None]:
         """How to make the results of such a call, and its launch if it has one."""
@@ -211,7 +211,7 @@ def _refuse_host_tensors(op, args, kwargs) -> None:
             if not tensor.is_meta and (tensor.dim() or op.namespace != "aten"):
                 raise HostTensorError(
                     f"{op} runs on the device, but its `{name}` is a host tensor: {tensor.dtype} "
-                    f"{list(tensor.shape)}, at {callers.part_and_line()[1]}"
+                    f"{list(tensor.shape)}, at {source_line()}"
                 )
 
 

@@ -23,7 +23,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.tools.dry_run import callers, checkpoint, report
+from vllm_npu_spec.tools.dry_run import checkpoint, holders, report
 from vllm_npu_spec.tools.dry_run.card import Card
 from vllm_npu_spec.tools.dry_run.dispatch import DryDevice
 from vllm_npu_spec.tools.dry_run.options import UsageError
@@ -49,9 +49,9 @@ def dry_run(options) -> dict:
             max_tokens=config.model_config.max_model_len - context,
             ignore_eos=True,
         )
-        with first_rank(config), dry_device() as device:
+        with first_rank(config), dry_device() as device, contextlib.ExitStack() as cleanup:
             device.meter.context = context
-            core = EngineCore(config, functools.partial(_Executor, device), False)
+            core = EngineCore(config, functools.partial(_Executor, device, cleanup), False)
             try:
                 _serve(core, params, batch, context)
                 return report.build(options, notes, config, core.model_executor, batch, context)
@@ -147,29 +147,33 @@ def _serve(core: EngineCore, params: SamplingParams, batch: int, context: int) -
 class _Executor(UniProcExecutor):
     """Notes the memory after each stage of the start-up, and the launches of each step."""
 
-    def __init__(self, device: DryDevice, config):
+    def __init__(self, device: DryDevice, cleanup: contextlib.ExitStack, config):
         self.device, self.steps, self.peaks = device, [], {}
         self._prompt_left: dict[str, int] = {}
-        with self._stage("loading", callers.loaded_part):
+        with self._stage("loading", holders.WEIGHTS):
             super().__init__(config)
+        worker = self.driver_worker.worker
+        device.card.label(holders.expert_storages(worker), holders.EXPERTS)
+        device.card.label(holders.request_storages(worker), holders.REQUESTS)
+        cleanup.enter_context(device.parts.following(worker.runner.step, get_device().kernels))
 
     @contextlib.contextmanager
-    def _stage(self, name: str, owner) -> Iterator[None]:
+    def _stage(self, name: str, purpose: str) -> Iterator[None]:
         card = self.device.card
-        card.owner, card.high_water = owner, card.reserved()
+        card.purpose, card.high_water = purpose, card.reserved()
         yield
         self.peaks[name] = max(self.peaks.get(name, 0), card.high_water)
 
     def determine_available_memory(self):
-        with self._stage("profiling", lambda: callers.REQUESTS):
+        with self._stage("profiling", holders.REQUESTS):
             return super().determine_available_memory()
 
     def initialize_from_config(self, kv_cache_configs):
-        with self._stage("capture", lambda: "KV cache"):
+        with self._stage("capture", "KV cache"):
             return super().initialize_from_config(kv_cache_configs)
 
     def compile_or_warm_up_model(self):
-        with self._stage("capture", lambda: "graphs"):
+        with self._stage("capture", "graphs"):
             result = super().compile_or_warm_up_model()
         self.split = self.device.card.split()
         return result
@@ -184,11 +188,11 @@ class _Executor(UniProcExecutor):
             step = report.Step(len(scheduled), sum(scheduled.values()), sum(chunks.values()), [])
             self.steps.append(step)
             self.device.launches = step.launches
-        with self._stage("serving", lambda: "activations"):
+        with self._stage("serving", "activations"):
             return super().execute_model(scheduler_output, non_block)
 
     def sample_tokens(self, grammar_output, non_block=False):
-        with self._stage("serving", lambda: "activations"):
+        with self._stage("serving", "activations"):
             output = super().sample_tokens(grammar_output, non_block)
         self.device.launches = None
         return output

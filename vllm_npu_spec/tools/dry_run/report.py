@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vllm_npu_spec.tools.dry_run import callers
+from vllm_npu_spec.tools.dry_run import parts
 from vllm_npu_spec.tools.dry_run.dispatch import COLLECTIVE, KERNEL, TRANSFER, Launch
 
 COUNT = "This is a count, never a timing: nothing ran on an NPU."
@@ -56,7 +56,7 @@ def _step(step: Step, config) -> dict:
     depth = config.model_config.get_total_num_hidden_layers()
 
     def a_layer(launches: list[Launch]) -> float:
-        return sum(launch.part == callers.LAYERS for launch in launches) / depth
+        return sum(launch.part == parts.LAYERS for launch in launches) / depth
 
     return {
         "requests": step.requests,
@@ -101,7 +101,7 @@ def _totals(launches: list[Launch], labels: Callable[[Launch], dict]) -> list[di
 
 def _sampler_passes(kernels: list[Launch], vocab: int) -> float:
     """One pass reads or writes the step's logits once, in float32."""
-    sampler = [launch for launch in kernels if launch.part == callers.SAMPLER]
+    sampler = [launch for launch in kernels if launch.part == parts.SAMPLER]
     shapes = (launch.operation.first_input for launch in sampler)
     rows = next(shape[0] for shape in shapes if shape[1:] == (vocab,))
     return _moved(sampler) / (rows * vocab * 4)

@@ -100,6 +100,13 @@ def test_a_familys_documented_launch(page, model, more, operator, calls, updates
     assert not decode["off_ai_cores"]
 
 
+def test_a_hybrid_models_recurrent_state_counts_as_request_state():
+    line = ["vllm", "serve", str(MODELS / "Qwen3.5-27B"), "--max-num-seqs", "2", "--enforce-eager"]
+    split = run("--layers 4 --context 10", line)["memory"]["split"]
+    a_row = 3 * 48 * 128 * 128 * 4  # three recurrent layers, in float32
+    assert split["request state"] >= 3 * a_row and "routed experts" not in split
+
+
 SMALL = "--layers 1 --batch 1"
 EAGER = [*QWEN, "--enforce-eager"]
 
