@@ -1,11 +1,12 @@
 """vLLM's worker interface: load, size the cache, capture, execute."""
 
+from collections.abc import Iterable
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     destroy_distributed_environment,
@@ -33,13 +34,14 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from vllm_npu_spec.adapter.cache_groups import layer_configs
 from vllm_npu_spec.adapter.connectors.transfers import connect, launch_with_transfers
 from vllm_npu_spec.adapter.output import StepOutput
-from vllm_npu_spec.adapter.refusals.calls import REFUSED_METHODS, refuse
+from vllm_npu_spec.adapter.refusals.calls import REFUSED_METHODS, check_reload, refuse
 from vllm_npu_spec.adapter.registration import register_with_vllm
 from vllm_npu_spec.adapter.schedule import read_masks, read_schedule
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.runner import assembly, memory
+from vllm_npu_spec.runner.reloading import Reloader
 from vllm_npu_spec.runner.runner import Runner
 from vllm_npu_spec.runner.schedule import GrammarMasks, Schedule
 
@@ -48,6 +50,7 @@ class Worker(WorkerBase):
     runner: Runner
     _waiting: tuple[SchedulerOutput, Schedule] | None = None  # until `sample_tokens`
     _scheduled: tuple[str, ...] = ()
+    _has_new_weights = False  # since the last step
     _profiler: Any = None
     _connector: ActiveKVConnector | None = None
 
@@ -94,8 +97,8 @@ class Worker(WorkerBase):
         if load_dummy_weights:
             self.load_config.load_format = "dummy"
         with set_current_vllm_config(self.vllm_config):
-            step = assembly.load(get_device(), self.vllm_config)
-        self.cache = step.cache
+            step, models = assembly.load(get_device(), self.vllm_config)
+        self.cache, self._reloader = step.cache, Reloader(self.vllm_config, models, step.rows)
         self.runner = Runner(get_device(), self.vllm_config, step)
         # Hosts finish loading minutes apart, and the cards' first collective would time out.
         get_world_group().barrier()
@@ -173,7 +176,10 @@ class Worker(WorkerBase):
         return output if self.scheduler_config.async_scheduling else output.get_output()
 
     def _launch(self, schedule: Schedule, masks: GrammarMasks) -> AsyncModelRunnerOutput:
-        return StepOutput(self.runner.launch(schedule, masks))
+        if self._reloader.is_incomplete:
+            raise RuntimeError("A reload failed halfway, so the weights are mixed. Start again.")
+        is_first, self._has_new_weights = self._has_new_weights, False
+        return StepOutput(self.runner.launch(schedule, masks), is_first)
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds | None:
@@ -198,6 +204,20 @@ class Worker(WorkerBase):
             logger.exception("The forward probe failed.")
             return repr(error)
         return None
+
+    def reload_weights(
+        self,
+        weights_iterator: Iterable[tuple[str, Tensor]] | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        check_reload(self.vllm_config, is_checkpoint_format)
+        in_place = self._reloader.reload(weights_iterator, weights_path)
+        self.runner.launcher.stale_graphs |= not in_place
+        self._has_new_weights = True
+
+    def has_incomplete_weight_update(self) -> bool:
+        return self._reloader.is_incomplete
 
     def graph_stats(self) -> dict[str, Any]:
         """For `llm.collective_rpc("graph_stats")`."""

@@ -12,12 +12,14 @@ from vllm.v1.outputs import (
 )
 from vllm.v1.worker.utils import raise_if_nan_logits
 
+from vllm_npu_spec.adapter.new_weights import FirstOnNewWeights
 from vllm_npu_spec.runner.result import StepResult
 
 
 @dataclass
 class StepOutput(AsyncModelRunnerOutput):
     result: StepResult
+    is_first_on_new_weights: bool
 
     def get_output(self) -> ModelRunnerOutput:
         result = self.result
@@ -29,7 +31,8 @@ class StepOutput(AsyncModelRunnerOutput):
         prompts = {name: part.result() for name, part in result.prompt_logprobs.items()}
         padded = result.batch.layout.num_tokens
         real = min(result.scheduled_tokens, padded)
-        return ModelRunnerOutput(
+        kind = FirstOnNewWeights if self.is_first_on_new_weights else ModelRunnerOutput
+        return kind(
             req_ids=result.request_ids,
             sampled_token_ids=emitted.tokens,
             logprobs=LogprobsLists(*emitted.scores, emitted.first_draws)

@@ -1,4 +1,4 @@
-"""Add the plugin's handling of streaming input to whichever scheduler vLLM would use."""
+"""Add the handling of streaming input and new weights to whichever scheduler vLLM would use."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ class SessionSchedulerConfig(SchedulerConfig):
     def get_scheduler_cls(self) -> Any:
         from vllm.v1.core.sched.scheduler import Scheduler
 
+        from vllm_npu_spec.adapter.new_weights import ForgetsOldWeights
         from vllm_npu_spec.adapter.sessions import Sessions
 
         chosen = super().get_scheduler_cls()
@@ -19,7 +20,7 @@ class SessionSchedulerConfig(SchedulerConfig):
                 f"vllm-npu-spec cannot serve streaming input with --scheduler-cls "
                 f"{self.scheduler_cls}. Give a subclass of vLLM's Scheduler or AsyncScheduler."
             )
-        return type(chosen.__name__, (Sessions, chosen), {})
+        return type(chosen.__name__, (Sessions, ForgetsOldWeights, chosen), {})
 
 
 def configure_scheduler(config: VllmConfig) -> None:

@@ -21,6 +21,11 @@ FIXED_FIELDS = (
     "spaces_between_special_tokens",
     "include_stop_str_in_output",
 )
+PAUSED = (
+    RequestStatus.WAITING,
+    RequestStatus.WAITING_FOR_STREAMING_REQ,
+    RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR,
+)
 
 
 class LaterInput(NamedTuple):
@@ -53,17 +58,26 @@ class Sessions(Scheduler):
             # free the session's row, and get all its tokens again with the next input.
             output.preempted_req_ids = {*(output.preempted_req_ids or ()), *self._answered_sessions}
             self._answered_sessions.clear()
-        if self.prefill_kv_stopped and not self.running:
-            # vLLM preempts only running requests, so waiting sessions could keep the cache full.
-            waiting = (RequestStatus.WAITING, RequestStatus.WAITING_FOR_STREAMING_REQ)
-            holders = [
-                request
-                for request in self.kv_holding_waiting
-                if request.resumable and request.num_computed_tokens and request.status in waiting
-            ]
-            if holders:
-                self._start_over(holders[-1])
+        # vLLM preempts only running requests, so waiting sessions could keep the cache full.
+        if self.prefill_kv_stopped and not self.running and (paused := self._paused_with_blocks()):
+            self._start_over(paused[-1])
         return output
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, *args: Any, **kw: Any
+    ) -> bool:
+        """vLLM would fail on the blocks that paused sessions hold."""
+        if reset_running_requests:
+            for session in self._paused_with_blocks():
+                self._start_over(session)
+        return super().reset_prefix_cache(reset_running_requests, *args, **kw)
+
+    def _paused_with_blocks(self) -> list[Request]:
+        return [
+            request
+            for request in self.kv_holding_waiting
+            if request.resumable and request.num_computed_tokens and request.status in PAUSED
+        ]
 
     def _handle_stopped_request(self, request: Request) -> bool:
         if not (finished := super()._handle_stopped_request(request)):

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.ops.kernels import Experts, Routing
+from vllm_npu_spec.ops.kernels import Experts, Kernels, Routing
 
 # Routers that `Routing` can express. The method routes by itself, so vLLM's router never runs.
 ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
@@ -53,9 +53,8 @@ def first_local_expert(layer: VllmModule) -> int:
 
 
 class RoutesOnDevice:
-    """For an MoE method whose `process_weights_after_loading` sets `experts`."""
+    """For an MoE method whose `pack` returns the experts."""
 
-    experts: Experts
     # vLLM's plain top-k router needs its compiled operators, so the method does the routing.
     is_monolithic = True
 
@@ -63,13 +62,16 @@ class RoutesOnDevice:
         self, layer: VllmModule, x: Tensor, router_logits: Tensor, **unused: Any
     ) -> Tensor:
         weights, ids = get_device().kernels.route(router_logits, routing_of(layer))
-        return self.experts(x, weights, ids)
+        return layer.packed(x, weights, ids)
 
 
 @UnquantizedFusedMoEMethod.register_oot
 class FloatExperts(RoutesOnDevice, UnquantizedFusedMoEMethod):
     def process_weights_after_loading(self, layer: VllmModule) -> None:
-        self.experts = get_device().kernels.pack_experts(
+        """vLLM's own would pick a GPU kernel."""
+
+    def pack(self, kernels: Kernels, layer: VllmModule) -> Experts:
+        return kernels.pack_experts(
             layer.w13_weight.data,
             layer.w2_weight.data,
             first_local_expert(layer),

@@ -1,12 +1,12 @@
 """RMS norms on the device's kernels. An option that those lack takes vLLM's plain torch code."""
 
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.ops.packed import Packed
 
 Normed = Tensor | tuple[Tensor, Tensor]  # with a residual, also the sum that was normalised
 
@@ -25,13 +25,13 @@ def _of_one_dtype(x: Tensor, residual: Tensor | None, weight: Tensor) -> bool:
 @RMSNorm.register_oot
 class DeviceRMSNorm(RMSNorm):
     # Takes the place of the norm with a residual, where only an int8 layer reads the result.
-    quantizing: Callable[[Tensor, Tensor], tuple[Any, Tensor]] | None = None
+    packed: Packed[tuple[Any, Tensor]] | None = None
 
     def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Normed:
         if self.variance_size_override or not _of_one_dtype(x, residual, self.weight):
             return self.forward_native(x, residual)
-        if self.quantizing and residual is not None:
-            return self.quantizing(x, residual)
+        if self.packed and residual is not None:
+            return self.packed(x, residual)
         return _rms_norm(x, residual, self.weight, self.variance_epsilon)
 
 
@@ -39,12 +39,10 @@ class DeviceRMSNorm(RMSNorm):
 class DeviceGemmaRMSNorm(GemmaRMSNorm):
     """Multiplies by 1 + weight. The kernels take that sum in the model's dtype, not in float32."""
 
-    gain: Tensor | None = None
-
     def process_weights_after_loading(self) -> None:
-        self.gain = self.weight.data + 1
+        self.gain = nn.Parameter(self.weight.data + 1, requires_grad=False)
 
     def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Normed:
-        if self.gain is None or not _of_one_dtype(x, residual, self.gain):
+        if not hasattr(self, "gain") or not _of_one_dtype(x, residual, self.gain):
             return self.forward_native(x, residual)
         return _rms_norm(x, residual, self.gain, self.variance_epsilon)

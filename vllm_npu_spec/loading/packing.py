@@ -1,6 +1,6 @@
-"""Hand the loaded float weights to the device's matmul."""
+"""Turn loaded weights into the device's form. Each layer keeps the result as `packed`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +13,16 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.layers.attention.mla import LatentAttention
+from vllm_npu_spec.layers.projection import Projection
 from vllm_npu_spec.layers.rope import DeviceRope
-from vllm_npu_spec.ops.kernels import Kernels, Linear
+from vllm_npu_spec.ops.kernels import Kernels
 
 
 class PackedMethod(UnquantizedEmbeddingMethod):
     """Also looks up embeddings, for a model whose output layer is its embedding layer."""
 
-    def __init__(self, linear: Linear) -> None:
-        self.linear = linear
-
     def apply(self, layer: VllmModule, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.linear(x, bias)
+        return layer.packed(x, bias)
 
 
 def release(layer: VllmModule) -> None:
@@ -40,17 +38,8 @@ def take_float_weight(layer: VllmModule) -> Tensor:
     return weight
 
 
-def fuse_norms(model: VllmModule) -> None:
-    """Let each decoder layer's norms quantize for the int8 layers that alone read them.
-
-    Only for a tested family or head: in another model, a gate may read them too.
-    """
-    for layer in model.modules():
-        if hasattr(layer, "post_attention_layernorm"):
-            _fuse_norms_of(layer)
-
-
-def _fuse_norms_of(layer: VllmModule) -> None:
+def fuse_norms(kernels: Kernels, layer: VllmModule) -> None:
+    """Let a decoder layer's norms quantize for the int8 layers that alone read them."""
     attention, mlp = getattr(layer, "self_attn", None), getattr(layer, "mlp", None)
     first = getattr(attention, "qkv_proj", None) or getattr(attention, "fused_qkv_a_proj", None)
     if getattr(attention, "indexer", None):  # It reads the same input, in float.
@@ -63,7 +52,7 @@ def _fuse_norms_of(layer: VllmModule) -> None:
     ):
         pack = getattr(getattr(reader, "quant_method", None), "pack_norm", None)
         if pack and norm is not None and getattr(norm, "bias", None) is None:
-            norm.quantizing = pack(norm.weight.data, norm.variance_epsilon, as_tensor)
+            norm.packed = pack(kernels, norm.weight.data, norm.variance_epsilon, as_tensor)
 
 
 def join_indexer_inputs(indexer: VllmModule) -> None:
@@ -76,23 +65,51 @@ def join_indexer_inputs(indexer: VllmModule) -> None:
         release(part)
 
 
-def pack_weights(kernels: Kernels, models: Sequence[VllmModule], config: ModelConfig) -> None:
-    """Once all are loaded: to share a layer, the draft compares its weight with the target's."""
-    layers = [item for model in models for item in model.named_modules(remove_duplicate=False)]
-    for _, layer in layers:
-        if isinstance(layer, LatentAttention):
-            layer.absorb(take_float_weight(layer.parts.kv_b_proj))
-            if layer.parts.indexer:
-                join_indexer_inputs(layer.parts.indexer)
-        elif isinstance(layer, DeviceRope):
-            layer.cos_sin_cache = layer.cos_sin_cache.to(config.dtype)
-    for name, layer in layers:
-        method = type(getattr(layer, "quant_method", None))
-        if method not in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
-            continue
-        # For a head of another dtype, vLLM reads the weight itself.
-        is_head = name.endswith("head") and config.head_dtype == config.dtype
-        if (is_head or isinstance(layer, LinearBase)) and layer.weight.numel():
-            layer.quant_method = PackedMethod(kernels.pack_linear(layer.weight.data))
-            if isinstance(layer, LinearBase | ParallelLMHead):
+class Packer:
+    """Packs once all models are loaded: to share a layer, a head compares it with the target's."""
+
+    def __init__(self, kernels: Kernels, config: ModelConfig) -> None:
+        self.kernels, self.config = kernels, config
+        self._heads: set[nn.Module] = set()
+        self._decoder_layers: set[nn.Module] = set()
+
+    def survey(self, model: VllmModule, is_tested: bool) -> None:
+        """In a model that is not tested, a gate may read a norm's output too."""
+        for name, layer in model.named_modules(remove_duplicate=False):
+            # For a head of another dtype, vLLM reads the weight itself.
+            if name.endswith("head") and self.config.head_dtype == self.config.dtype:
+                self._heads.add(layer)
+            if is_tested and hasattr(layer, "post_attention_layernorm"):
+                self._decoder_layers.add(layer)
+
+    def pack(self, modules: Iterable[VllmModule]) -> None:
+        """Any modules of the surveyed models, in whole decoder layers."""
+        layers = dict.fromkeys(modules)
+        for layer in layers:
+            if isinstance(layer, LatentAttention):
+                layer.absorb(take_float_weight(layer.parts.kv_b_proj))
+                if layer.parts.indexer:
+                    join_indexer_inputs(layer.parts.indexer)
+            elif isinstance(layer, DeviceRope):
+                layer.cos_sin_cache = layer.cos_sin_cache.to(self.config.dtype)
+        for layer in layers:
+            if any(weight.numel() for weight in _matrices(layer)):
+                self._pack_matrices(layer)
+        for layer in layers.keys() & self._decoder_layers:
+            fuse_norms(self.kernels, layer)
+
+    def _pack_matrices(self, layer: VllmModule) -> None:
+        method = getattr(layer, "quant_method", None)
+        is_float = type(method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
+        is_linear = is_float and (isinstance(layer, LinearBase) or layer in self._heads)
+        if pack := getattr(method, "pack", None):
+            layer.packed = pack(self.kernels, layer)
+        elif is_linear or isinstance(layer, Projection):
+            layer.packed = self.kernels.pack_linear(layer.weight.data)
+            layer.quant_method = PackedMethod()
+            if isinstance(layer, LinearBase | ParallelLMHead | Projection):
                 release(layer)
+
+
+def _matrices(layer: nn.Module) -> list[Tensor]:
+    return [weight for weight in layer.parameters(recurse=False) if weight.dim() > 1]

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from vllm_npu_spec.aliases import VllmModule
-from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.layers.projection import Projection
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.heads.configs import saved_config
 
@@ -78,11 +78,10 @@ def adapt_mtp(model: VllmModule, config: ModelConfig, has_gain: bool, has_head: 
         model.has_own_lm_head = True
     if not has_gain:
         return
-    weight = _read(config, GAIN_FILE, GAIN_TENSOR).to(get_device().torch_device, config.dtype)
-    restore = get_device().kernels.pack_linear(weight)
-    for name, norm in model.named_modules():
+    for name, norm in list(model.named_modules()):
         if name.endswith("hnorm"):
-            norm.register_forward_pre_hook(lambda _, args: (restore(args[0], None),))
+            norm.restore = Projection(_read(config, GAIN_FILE, GAIN_TENSOR).to(norm.weight))
+            norm.register_forward_pre_hook(lambda norm, args: (norm.restore(args[0]),))
 
 
 def _misreads(config: VllmConfig) -> bool:

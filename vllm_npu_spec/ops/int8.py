@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +12,7 @@ Product = Callable[[Tensor, Tensor], Tensor]  # int8 [T, in], a weight's values 
 CHUNK = 1 << 18  # weights widened at a time: few enough to stay in the cache
 
 
-@dataclass(frozen=True)
-class StaticInput:
+class StaticInput(NamedTuple):
     """Activations become round(x / scale + offset), with values fixed by calibration."""
 
     scale: Tensor  # [1] float32
@@ -20,8 +20,7 @@ class StaticInput:
     bias: Tensor  # [out] int32: added to the integer sums, to cancel the offset
 
 
-@dataclass(frozen=True)
-class Int8Weight:
+class Int8Weight(NamedTuple):
     """A weight for int8 activations. The tensors of experts have one more dimension in front."""
 
     values: Tensor  # [out, in] int8; or [out / 2, in] uint8, 4 bits each, even outputs in the low

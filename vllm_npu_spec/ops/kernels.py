@@ -4,7 +4,6 @@ A device overrides what it has better code for. It must override those that read
 host (marked "reads"), as they cannot be captured. T counts tokens and H query heads.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -17,14 +16,15 @@ from vllm_npu_spec.ops import int8, lookup, reference, sampling
 from vllm_npu_spec.ops.block import BlockAttention, SplitBlock, UnmaskedBlock
 from vllm_npu_spec.ops.delta import DeltaRule
 from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput
+from vllm_npu_spec.ops.packed import Packed
 from vllm_npu_spec.ops.paged import Attended, PagedAttention, merge_pair
 from vllm_npu_spec.ops.sampling import DrawParams
 from vllm_npu_spec.ops.span import KVCache, Layout, Span
 from vllm_npu_spec.ops.sparse import SparseAttention
 
-Linear = Callable[[Tensor, Tensor | None], Tensor]  # (input [T, in], bias) -> [T, out]
-Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # (input [T, hidden], weights, ids) -> same
-Int8Norm = Callable[[Tensor, Tensor], tuple[Quantized, Tensor]]  # as `add_rms_norm`
+Linear = Packed[Tensor]  # (input [T, in], bias) -> [T, out]
+Experts = Packed[Tensor]  # (input [T, hidden], weights, ids) -> [T, hidden]
+Int8Norm = Packed[tuple[Quantized, Tensor]]  # (input, residual) -> as `add_rms_norm`
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,8 @@ class Latents:
     def __init__(
         self, kernels: "Kernels", positions: Tensor, slot_mapping: Tensor, table: Tensor
     ) -> None:
-        self.kernels, self.positions, self.slot_mapping, self.table = (
-            kernels,
-            positions,
-            slot_mapping,
-            table,
-        )
+        self.kernels, self.table = kernels, table
+        self.positions, self.slot_mapping = positions, slot_mapping
 
     def rotate(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         """[T, H, rotary] and [T, 1, rotary]."""
@@ -157,7 +153,7 @@ class Kernels:
 
     def pack_linear(self, weight: Tensor) -> Linear:
         """Take over a float weight [out, in], in whatever form multiplies fastest."""
-        return lambda x, bias: F.linear(x, weight, bias)
+        return Packed(reference.linear, weight)
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Return expert weights (float32) and ids (int32), each [T, top_k]."""
@@ -182,14 +178,14 @@ class Kernels:
 
         They are experts `first` and up, of `total`. The others contribute nothing on this rank.
         """
-        return lambda x, weights, ids: reference.experts(x, weights, ids, gate_up, down, first)
+        return Packed(reference.experts, gate_up, down, first)
 
     def int8_product(self, x: Tensor, values: Tensor) -> Tensor:
         """The sums [T, out] of int8 [T, in] and [out, in], as int32 or float32."""
         return int8.widened_product(x, values)
 
     def pack_int8_linear(self, weight: Int8Weight) -> Linear:
-        return partial(int8.linear, self.int8_product, weight)
+        return Packed(int8.linear, self.int8_product, weight)
 
     def pack_int8_norm(
         self, weight: Tensor, eps: float, static: StaticInput | None
@@ -200,7 +196,7 @@ class Kernels:
     def pack_int8_experts(
         self, gate_up: Int8Weight, down: Int8Weight, first: int, total: int
     ) -> Experts:
-        return partial(int8.experts, self.int8_product, gate_up, down, first)
+        return Packed(int8.experts, self.int8_product, gate_up, down, first)
 
     def cutoffs(self, logits: Tensor, settings: DrawParams, shortlist: int | None) -> Tensor:
         """[N] float32: the lowest of each row's logits [N, V] that min-p, top-k and top-p leave.

@@ -81,8 +81,12 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, head: int, neox: bool) -> Tensor
     return torch.cat([*parts, rest], -1).flatten(-2)
 
 
+def linear(weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
 def experts(
-    x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, first: int
+    gate_up: Tensor, down: Tensor, first: int, x: Tensor, weights: Tensor, ids: Tensor
 ) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from safetensors import SafetensorError
 from vllm import envs
@@ -16,7 +17,8 @@ from vllm_npu_spec.cache.grouping import group_layers
 from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.loading.packing import fuse_norms, pack_weights
+from vllm_npu_spec.loading.packing import Packer
+from vllm_npu_spec.loading.refill import Shapes, shapes_of
 from vllm_npu_spec.loading.rotation import fold_rotation
 from vllm_npu_spec.loading.unloaded import check_loaded, checked_loading
 from vllm_npu_spec.models.checks import is_listed
@@ -32,7 +34,36 @@ from vllm_npu_spec.spec_decode.registry import PROPOSERS
 from vllm_npu_spec.state.rows import Rows
 
 
-def load(device: Device, config: VllmConfig) -> Step:
+class Models(NamedTuple):
+    """As the checkpoints have them, until `packer` has run."""
+
+    target: VllmModule
+    proposer: Proposer | None
+    modules: list[VllmModule]  # the target, and the drafter if it has a model
+    shapes: list[Shapes]  # of each
+    packer: Packer
+
+
+def read_models(config: VllmConfig, rows: Rows, with_drafter: bool) -> Models:
+    spec, packer = config.speculative_config, Packer(rows.device.kernels, config.model_config)
+    with checked_loading(config):
+        with _explaining(config.model_config.model, Proposer.if_weights_missing):
+            target = get_model(vllm_config=config)
+            check_loaded(target)
+        check_layers(target, config.model_config, config)
+        proposer = _load_proposer(config, target, rows) if with_drafter else None
+    modules = [target]
+    packer.survey(target, is_listed(config.model_config))
+    if proposer and proposer.model:
+        cover_context(proposer.model, config.model_config.max_model_len)
+        fold_rotation(config, target, proposer.model)
+        packer.survey(proposer.model, spec.method in HEADS or is_listed(spec.draft_model_config))
+        modules.append(proposer.model)
+    shapes = [shapes_of(model, model is not target) for model in modules]
+    return Models(target, proposer, modules, shapes, packer)
+
+
+def load(device: Device, config: VllmConfig) -> tuple[Step, Models]:
     # Loading and capture collect garbage many times, and each would walk all that was imported.
     freeze_gc_heap()
     spec = config.speculative_config
@@ -42,33 +73,20 @@ def load(device: Device, config: VllmConfig) -> Step:
         max_len=config.model_config.max_model_len,
         max_drafts=config.num_speculative_tokens,
     )
-    with checked_loading(config):
-        with _explaining(config.model_config.model, Proposer.if_weights_missing):
-            target = get_model(vllm_config=config)
-            check_loaded(target)
-        check_layers(target, config.model_config, config)
-        proposer = _load_proposer(config, target, rows) if spec else None
-    models = [target]
-    if is_listed(config.model_config):
-        fuse_norms(target)
-    if proposer and proposer.model:
-        cover_context(proposer.model, config.model_config.max_model_len)
-        fold_rotation(config, target, proposer.model)
-        if spec.method in HEADS or is_listed(spec.draft_model_config):
-            fuse_norms(proposer.model)
-        models.append(proposer.model)
-    pack_weights(device.kernels, models, config.model_config)
+    models = read_models(config, rows, with_drafter=spec is not None)
+    models.packer.pack(layer for model in models.modules for layer in model.modules())
 
     synthetic = spec and spec.rejection_sample_method == "synthetic"
-    return Step(
+    step = Step(
         rows=rows,
-        cache=_cache_for(models, config, rows),
-        target=Forward(target, "target", config, rows),
+        cache=_cache_for(models.modules, config, rows),
+        target=Forward(models.target, "target", config, rows),
         sampler=Sampler(device, config, rows.padding + 1),
-        proposer=proposer,
+        proposer=models.proposer,
         synthetic=SyntheticAcceptance(device, spec) if synthetic else None,
         counts_nans=envs.VLLM_COMPUTE_NANS_IN_LOGITS,  # VLLM_RAISE_ON_LOGIT_NANS sets it too
     )
+    return step, models
 
 
 def _cache_for(models: list[VllmModule], config: VllmConfig, rows: Rows) -> Cache:

@@ -20,12 +20,12 @@ from vllm_npu_spec.state.batch import Batch
 class Launch(NamedTuple):
     batch: Batch
     replay: bool  # whether the batch has a graph
-    needs_drafts: bool = (
-        True  # A graph always drafts; an eager step only if the drafts will be read.
-    )
+    needs_drafts: bool = True  # A graph always drafts; an eager step only if they will be read.
 
 
 class Launcher:
+    stale_graphs = False
+
     def __init__(self, device: Device, config: VllmConfig, step: Step) -> None:
         self.device, self.config, self.step = device, config, step
         self.graphs: CapturedGraphs[Outcome] = CapturedGraphs(device)
@@ -102,6 +102,13 @@ class Launcher:
             time.perf_counter() - started,
             max(0, self.device.used_bytes() - used) / 2**20,
         )
+
+    def capture_again(self) -> None:
+        self.device.synchronize()
+        self.drop_graphs()
+        self.device.release_graphs()
+        self.capture_all()
+        self.stale_graphs = False
 
     def drop_graphs(self) -> None:
         self.graphs = CapturedGraphs(self.device)

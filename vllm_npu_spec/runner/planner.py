@@ -98,7 +98,10 @@ class Planner:
     def sync_ranks(self, own: RankBatch, chunks: list[int]) -> Launch:
         """Pick the batch and k. Ranks that share experts must all pick the same."""
         launcher = self.launcher
+        own = own._replace(stale_graphs=launcher.stale_graphs)
         ranks = gather_batches(own) if self.decisions.lockstep else [own]
+        if any(rank.stale_graphs for rank in ranks):  # A capture has collectives too.
+            launcher.capture_again()
         k = max(self.decisions.draft_counts[0], *(rank.k for rank in ranks))
         if size := launcher.graphs.padded_size(max(1, *(rank.segments for rank in ranks))):
             return Launch(launcher.decode_batch(size, k), replay=True)

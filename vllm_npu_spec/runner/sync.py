@@ -17,6 +17,7 @@ class RankBatch(NamedTuple):
     prefill_tokens: int = 0
     segments: int = 0  # that it would take in a graph
     needs_drafts: int = 0  # 1 if anybody will read its drafts
+    stale_graphs: int = 0  # 1 if its weights have moved since they were captured
 
     def padded(self, k: int) -> tuple[int, int]:
         """Tokens and requests when every decode verifies k drafts; an idle rank runs one."""

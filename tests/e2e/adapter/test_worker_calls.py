@@ -28,8 +28,7 @@ INHERITED = {
     *("apply_model", "get_model_inspection", "check_health", "notify_kv_cache_ready"),
     *("set_kv_cache_layout", "set_mamba_block_size", "reset_mm_cache"),
     *("extensible_kv_cache_unsupported_reason", "disable_extensible_kv_cache"),
-    *("supports_draft_weight_updates", "has_incomplete_weight_update"),
-    *("release_late_interaction_query_cache", "flush_aux_output"),
+    *("supports_draft_weight_updates", "release_late_interaction_query_cache", "flush_aux_output"),
 }
 
 

@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 from collections.abc import Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
-SLEEP, WEIGHTS, LORA = "sleep mode", "changing weights while serving", "LoRA"
+SLEEP, WEIGHTS, LORA = "sleep mode", "weight transfer from a trainer", "LoRA"
 FIXES = {
     SLEEP: "Stop the server to free its memory. Sleep level 0 pauses it, and wake_up resumes it.",
-    WEIGHTS: "Restart the server on the new checkpoint.",
+    WEIGHTS: "Save the checkpoint, and call reload_weights with its weights_path.",
     LORA: "Merge the adapter into the checkpoint, and serve that.",
 }
 REFUSED_METHODS = {
@@ -21,7 +21,6 @@ REFUSED_METHODS = {
     "start_draft_weight_update": WEIGHTS,
     "update_weights": WEIGHTS,
     "finish_weight_update": WEIGHTS,
-    "reload_weights": WEIGHTS,
     "reset_weights": WEIGHTS,
     "compute_weight_checksums": "weight checksums",
     "save_sharded_state": "saving its weights",
@@ -58,11 +57,20 @@ def refuse(method: str, *args: object, **kwargs: object) -> NoReturn:
     raise NotImplementedError(_message(REFUSED_METHODS[method], method))
 
 
+def check_reload(config: Any, is_checkpoint_format: bool) -> None:
+    if not is_checkpoint_format:
+        raise ValueError("vllm-npu-spec packs weights itself. Give them as a checkpoint has them.")
+    if config.kv_transfer_config:
+        raise ValueError(
+            "vllm-npu-spec cannot reload weights beside a KV connector, whose peers would send "
+            "blocks of the old ones. Restart both sides on the new checkpoint."
+        )
+
+
 def route_refusal(path: str, query: Mapping[str, str], args: Namespace) -> str | None:
     """For the API server to answer before the engine is asked, as a worker's refusal is too late.
 
-    vLLM pauses its scheduler before it tells a worker to sleep. And after one worker's error it
-    leaves the other workers' replies unread, to be taken for those of the next call.
+    vLLM pauses its scheduler before it tells a worker to sleep.
     """
     feature = REFUSED_ROUTES.get(path)
     if feature is None or (path == "/sleep" and query.get("level") == "0"):

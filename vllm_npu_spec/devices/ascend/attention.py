@@ -211,7 +211,7 @@ class FusedAttention(AscendAttention):
 
 
 def fused_by_head(x: Tensor, weight: Tensor, heads_first: bool = False) -> Tensor:
-    """`by_head` in one launch, where the operator takes it. With `heads_first`, `x` is [H, T, in]."""
+    """`by_head` in one launch, where the operator can. With `heads_first`, `x` is [H, T, in]."""
     if not heads_first and x.shape[1] * x.shape[2] > MAX_TRANSPOSED:
         return by_head(x, weight)
     order = [0, 1, 2] if heads_first else [1, 0, 2]

@@ -1,16 +1,16 @@
 """MoE on Ascend: fused gating, routing and grouped matmuls, all of static shape."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_npu_spec.ops.kernels import Experts, Routing
+from vllm_npu_spec.ops.kernels import Routing
+from vllm_npu_spec.ops.packed import Packed
 
 # (rows sorted by expert, rows for each expert) -> rows
-GroupedLinear = Callable[[Tensor, Tensor], Tensor]
+GroupedLinear = Packed[Tensor]
 
 
 def fused_route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor] | None:
@@ -37,10 +37,9 @@ def fused_route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor] | Non
     return weights if routing.scale == 1 else weights * routing.scale, ids
 
 
-def grouped_linear(weight: Tensor) -> GroupedLinear:
-    transposed = weight.transpose(1, 2)
-    return lambda rows, counts: torch_npu.npu_grouped_matmul(
-        [rows], [transposed], group_list=counts, split_item=2, group_type=0, group_list_type=1
+def grouped_linear(weight: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
+    return torch_npu.npu_grouped_matmul(
+        [rows], [weight.mT], group_list=counts, split_item=2, group_type=0, group_list_type=1
     )[0]
 
 
@@ -85,10 +84,14 @@ class LocalExperts:
         return torch_npu.npu_moe_token_unpermute(rows, places, probs=weights)
 
 
-def grouped_experts(gate_up: GroupedLinear, down: GroupedLinear, local: LocalExperts) -> Experts:
-    def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        rows, places, counts, _ = local.sort(x, ids)
-        rows = down(torch_npu.npu_swiglu(gate_up(rows, counts)), counts)
-        return local.combine(rows, places, weights)
-
-    return run
+def grouped_experts(
+    gate_up: GroupedLinear,
+    down: GroupedLinear,
+    local: LocalExperts,
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+) -> Tensor:
+    rows, places, counts, _ = local.sort(x, ids)
+    rows = down(torch_npu.npu_swiglu(gate_up(rows, counts)), counts)
+    return local.combine(rows, places, weights)

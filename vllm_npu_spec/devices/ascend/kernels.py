@@ -26,6 +26,7 @@ from vllm_npu_spec.ops.delta import DeltaRule
 from vllm_npu_spec.ops.finite import finite
 from vllm_npu_spec.ops.int8 import Int8Weight, StaticInput
 from vllm_npu_spec.ops.kernels import Experts, Int8Norm, Kernels, Latents, Routing
+from vllm_npu_spec.ops.packed import Packed
 from vllm_npu_spec.ops.paged import Attended, PagedAttention
 from vllm_npu_spec.ops.span import KVCache, Layout, Span
 from vllm_npu_spec.ops.sparse import SparseAttention
@@ -109,7 +110,8 @@ class AscendKernels(Kernels):
 
     def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
         local = LocalExperts(range(first, first + len(down)), total, self.fused)
-        return grouped_experts(grouped_linear(gate_up), grouped_linear(down), local)
+        linears = (Packed(grouped_linear, weight) for weight in (gate_up, down))
+        return Packed(grouped_experts, *linears, local)
 
     def pack_int8_norm(
         self, weight: Tensor, eps: float, static: StaticInput | None

@@ -7,10 +7,11 @@ from vllm_npu_spec.devices.cpu.ops import as_op
 from vllm_npu_spec.ops import int8
 from vllm_npu_spec.ops.int8 import Int8Weight
 from vllm_npu_spec.ops.kernels import Experts
+from vllm_npu_spec.ops.packed import Packed
 
 
 def chosen_int8_experts(
-    x: Tensor, weights: Tensor, ids: Tensor, tensors: list[Tensor], first: int
+    tensors: list[Tensor], first: int, x: Tensor, weights: Tensor, ids: Tensor
 ) -> Tensor:
     gate_up, down = Int8Weight(tensors[0], tensors[1]), Int8Weight(tensors[2], tensors[3])
     out = torch.zeros_like(x, dtype=torch.float32)
@@ -28,4 +29,4 @@ _experts = as_op(chosen_int8_experts)
 
 def pack_experts(gate_up: Int8Weight, down: Int8Weight, first: int, total: int) -> Experts:
     tensors = [gate_up.values, gate_up.scale, down.values, down.scale]
-    return lambda x, weights, ids: _experts(x, weights, ids, tensors, first)
+    return Packed(_experts, tensors, first)

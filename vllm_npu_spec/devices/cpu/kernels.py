@@ -5,11 +5,12 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.cpu import int8, rowwise, sampling
 from vllm_npu_spec.devices.cpu.attention import CpuAttention
-from vllm_npu_spec.devices.cpu.matmul import PackedLinear, WeightMemory
+from vllm_npu_spec.devices.cpu.matmul import WeightMemory, pack_panels
 from vllm_npu_spec.devices.cpu.ops import as_op
 from vllm_npu_spec.devices.cpu.sparse import CpuSparse
 from vllm_npu_spec.ops import reference
 from vllm_npu_spec.ops.kernels import Experts, Kernels, Linear
+from vllm_npu_spec.ops.packed import Packed
 from vllm_npu_spec.ops.paged import PagedAttention
 from vllm_npu_spec.ops.sampling import DrawParams
 from vllm_npu_spec.ops.span import KVCache, Span
@@ -88,10 +89,10 @@ class CpuKernels(Kernels):
     def pack_linear(self, weight: Tensor) -> Linear:
         if weight.dtype not in (torch.float32, torch.bfloat16):
             return super().pack_linear(weight)
-        return PackedLinear(weight, self._weight_memory)
+        return pack_panels(weight, self._weight_memory)
 
     def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
-        return lambda x, weights, ids: _experts(x, weights, ids, gate_up, down, first)
+        return Packed(_experts, gate_up, down, first)
 
     def cutoffs(self, logits: Tensor, settings: DrawParams, shortlist: int | None) -> Tensor:
         return sampling.find_cutoffs(logits.float(), *settings)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.cpu.ops import compiled_op
 from vllm_npu_spec.devices.cpu.tile import LANES, multiply
+from vllm_npu_spec.ops.packed import Packed
 
 STRANDS = 4  # A core reads four distant streams half again as fast as one.
 ROW_CHUNK = 96  # keeps a long prefill's input in cache while the panels pass
@@ -48,33 +49,30 @@ class WeightMemory:
         return torch.from_numpy(taken)
 
 
-class PackedLinear:
+def pack_panels(weight: Tensor, memory: WeightMemory) -> Packed[Tensor]:
     """A float32 or bfloat16 weight as [STRANDS, out / LANES, steps, LANES] of 32 bits each."""
+    width, depth = weight.shape
+    if depth % (2 * STRANDS) or width % LANES:
+        weight = F.pad(weight, (0, -depth % (2 * STRANDS), 0, -width % LANES))
+    # Most float32 models were stored in bfloat16. Their zero bits need not be kept or read.
+    if weight.dtype != torch.float32 or not (weight.numpy().view(np.int32) & 0xFFFF).any():
+        weight = weight.bfloat16().contiguous().view(torch.int32)
+    panels = weight.unflatten(1, (-1, STRANDS)).unflatten(0, (-1, LANES)).permute(3, 0, 2, 1)
+    own = memory.take(weight.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
+    return Packed(_linear, own, width, depth)
 
-    def __init__(self, weight: Tensor, memory: WeightMemory) -> None:
-        self.width, self.depth = weight.shape
-        self.padding = -self.depth % (2 * STRANDS)
-        if self.padding or self.width % LANES:
-            weight = F.pad(weight, (0, self.padding, 0, -self.width % LANES))
-        # Most float32 models were stored in bfloat16. Their zero bits need not be kept or read.
-        wide = weight.dtype == torch.float32 and (weight.numpy().view(np.int32) & 0xFFFF).any()
-        self.itemsize = 4 if wide else 2
-        if not wide:
-            weight = weight.bfloat16().contiguous().view(torch.int32)
-        panels = weight.unflatten(1, (-1, STRANDS)).unflatten(0, (-1, LANES)).permute(3, 0, 2, 1)
-        self.panels = memory.take(weight.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
 
-    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if x.shape[-1] != self.depth:  # The kernel checks no bounds.
-            raise RuntimeError(f"A layer that takes {self.depth} features got {x.shape[-1]}.")
-        if x.dim() != 2:
-            return self(x.reshape(-1, x.shape[-1]), bias).view(*x.shape[:-1], self.width)
-        if self.padding:
-            x = F.pad(x, (0, self.padding))
-        out = torch.empty((x.shape[0], self.panels.shape[1] * LANES), dtype=torch.float32)
-        matmul(out, (x if x.dtype == torch.float32 else x.float()).contiguous(), self.panels)
-        if self.width % LANES:
-            out = out[:, : self.width].contiguous()
-        if bias is not None:
-            out += bias
-        return out if x.dtype == torch.float32 else out.to(x.dtype)
+def _linear(panels: Tensor, width: int, depth: int, x: Tensor, bias: Tensor | None) -> Tensor:
+    if x.shape[-1] != depth:  # The kernel checks no bounds.
+        raise RuntimeError(f"A layer that takes {depth} features got {x.shape[-1]}.")
+    if x.dim() != 2:
+        return _linear(panels, width, depth, x.reshape(-1, depth), bias).view(*x.shape[:-1], width)
+    if padding := -depth % (2 * STRANDS):
+        x = F.pad(x, (0, padding))
+    out = torch.empty((x.shape[0], panels.shape[1] * LANES), dtype=torch.float32)
+    matmul(out, (x if x.dtype == torch.float32 else x.float()).contiguous(), panels)
+    if width % LANES:
+        out = out[:, :width].contiguous()
+    if bias is not None:
+        out += bias
+    return out if x.dtype == torch.float32 else out.to(x.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.cuda.tiles import count_programs, dense_last, find_tile, padded
 from vllm_npu_spec.ops.kernels import Experts
+from vllm_npu_spec.ops.packed import Packed
 
 COLUMNS = 64
 DEPTH_BYTES = 128
@@ -53,28 +54,30 @@ def _grouped_linear(
 
 
 def pack_experts(gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
-    gate_up, down = gate_up.contiguous(), down.contiguous()
+    edges = torch.arange(len(down) + 1, dtype=torch.int32, device=down.device)
+    return Packed(_experts, gate_up.contiguous(), down.contiguous(), edges, first, total)
+
+
+def _experts(
+    gate_up: Tensor, down: Tensor, edges: Tensor, first: int, total: int,
+    x: Tensor, weights: Tensor, ids: Tensor,
+) -> Tensor:  # fmt: skip
     local, hidden, inner = down.shape
-    edges = torch.arange(local + 1, dtype=torch.int32, device=down.device)
+    choices, top_k = ids.numel(), ids.shape[1]
+    owner, order = (ids.flatten() - first).sort(stable=True)
+    starts = torch.searchsorted(owner, edges, out_int32=True)
+    rows = min(padded(choices // total), 64)
+    programs = count_programs(local, choices, choices, rows)
 
-    def run(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        choices, top_k = ids.numel(), ids.shape[1]
-        owner, order = (ids.flatten() - first).sort(stable=True)
-        starts = torch.searchsorted(owner, edges, out_int32=True)
-        rows = min(padded(choices // total), 64)
-        programs = count_programs(local, choices, choices, rows)
+    def linear(x: Tensor, weight: Tensor, out: Tensor, factors: Tensor | None) -> Tensor:
+        _grouped_linear[programs, triton.cdiv(out.shape[1], COLUMNS)](
+            x, x.stride(0), weight, out, factors, order, starts, owner, local,
+            SHARE=top_k if factors is None else 1, IN=x.shape[1], OUT=out.shape[1],
+            ROWS=rows, COLUMNS=COLUMNS, DEPTH=DEPTH_BYTES // x.itemsize,
+        )  # fmt: skip
+        return out
 
-        def linear(x: Tensor, weight: Tensor, out: Tensor, factors: Tensor | None) -> Tensor:
-            _grouped_linear[programs, triton.cdiv(out.shape[1], COLUMNS)](
-                x, x.stride(0), weight, out, factors, order, starts, owner, local,
-                SHARE=top_k if factors is None else 1, IN=x.shape[1], OUT=out.shape[1],
-                ROWS=rows, COLUMNS=COLUMNS, DEPTH=DEPTH_BYTES // x.itemsize,
-            )  # fmt: skip
-            return out
-
-        gated = linear(dense_last(x), gate_up, x.new_empty(choices, inner), None)
-        # The choices of other ranks' experts are in no group, and stay zero.
-        parts = linear(gated, down, x.new_zeros(choices, hidden), weights.contiguous())
-        return parts.view(-1, top_k, hidden).sum(1)
-
-    return run
+    gated = linear(dense_last(x), gate_up, x.new_empty(choices, inner), None)
+    # The choices of other ranks' experts are in no group, and stay zero.
+    parts = linear(gated, down, x.new_zeros(choices, hidden), weights.contiguous())
+    return parts.view(-1, top_k, hidden).sum(1)

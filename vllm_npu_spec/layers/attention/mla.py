@@ -62,8 +62,9 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
     def absorb(self, kv_b_weight: Tensor) -> None:
         """Split the up-projection: [H, width, latent] for keys, [H, latent, width] for values."""
         per_head = kv_b_weight.unflatten(0, (self.heads, -1))
-        self.key_up = per_head[:, : self.nope_size].contiguous()
-        self.value_up = per_head[:, self.nope_size :].mT.contiguous()
+        key_up, value_up = per_head[:, : self.nope_size], per_head[:, self.nope_size :].mT
+        self.key_up = nn.Parameter(key_up.contiguous(), requires_grad=False)
+        self.value_up = nn.Parameter(value_up.contiguous(), requires_grad=False)
 
     def forward(self, positions: Tensor, hidden: Tensor, scaling: Tensor | None = None) -> Tensor:
         meta: Metadata = get_forward_context().attn_metadata

@@ -1,6 +1,6 @@
 """Bridge what a quantized checkpoint stores and what vLLM's model classes expect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -35,7 +35,9 @@ class W8A8Loader(DefaultModelLoader):
     """Also loads the engine's float model, if it has one, as vLLM would."""
 
     def __init__(self, load_config: LoadConfig) -> None:
-        super().__init__(replace(load_config, load_format="auto"))
+        extra = dict(load_config.model_loader_extra_config)
+        self.given: Iterable[tuple[str, Tensor]] | None = extra.pop("weights", None)  # for files
+        super().__init__(replace(load_config, load_format="auto", model_loader_extra_config=extra))
         self.tensors: dict[str, int] = {}
         self.biased: list[Any] = []  # modules that have a bias only in this checkpoint
         self.widened: set[str] = set()  # quantized parts of layers that run in float
@@ -96,7 +98,8 @@ class W8A8Loader(DefaultModelLoader):
         self, model_config: ModelConfig, model: nn.Module
     ) -> Iterator[tuple[str, Tensor]]:
         waiting: dict[str, Tensor] = {}  # A weight and its scale come in any order.
-        for name, tensor in super().get_all_weights(model_config, model):
+        stored = super().get_all_weights(model_config, model) if self.given is None else self.given
+        for name, tensor in stored:
             module, _, kind = name.rpartition(".")
             part = canonical(module)
             if kind == "scale_bias" or name == GAIN_TENSOR or INT8_CACHE_TENSORS.search(name):

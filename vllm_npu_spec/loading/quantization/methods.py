@@ -10,9 +10,10 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
-from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.layers.moe import RoutesOnDevice, first_local_expert
 from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput, unpack
+from vllm_npu_spec.ops.kernels import Experts, Int8Norm, Kernels, Linear
+from vllm_npu_spec.ops.packed import Packed
 
 SHARDS: dict[Any, int] = {"q": 0, "k": 1, "v": 2}
 
@@ -31,11 +32,15 @@ def add_parameter(layer: nn.Module, name: str, data: Tensor, **attributes: Any) 
 def take(layer: nn.Module, name: str) -> Tensor:
     """Remove a parameter, so that a device that repacks it does not hold it twice."""
     data = getattr(layer, name).data
-    if data.is_floating_point() and data.isnan().any():
-        where = getattr(layer, "prefix", None) or layer.layer_name
-        raise ValueError(f"The checkpoint has NaN in the {name} of {where}. Quantize it again.")
     delattr(layer, name)
     return data
+
+
+def refuse_nans(layer: Any) -> None:
+    for name, data in layer.named_parameters(recurse=False):
+        if name != "bias" and data.is_floating_point() and data.isnan().any():
+            where = getattr(layer, "prefix", None) or layer.layer_name
+            raise ValueError(f"The checkpoint has NaN in the {name} of {where}. Quantize it again.")
 
 
 def take_values(layer: nn.Module, name: str, bits: int) -> Tensor:
@@ -51,6 +56,8 @@ def sum_over_ranks(x: Tensor) -> Tensor:
 
 class Int8Linear(LinearMethodBase):
     """Each vector has a value for each output, so that fused parts can differ in any of them."""
+
+    process_weights_after_loading = staticmethod(refuse_nans)
 
     def __init__(self, scheme: Scheme) -> None:
         self.bits, self.vectors = scheme
@@ -84,27 +91,20 @@ class Int8Linear(LinearMethodBase):
             vector = torch.zeros(outputs, dtype=dtype)
             add_parameter(layer, name, vector, output_dim=0, weight_loader=load)
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if not layer.prefix.endswith("kv_b_proj"):  # MLA dequantizes that one, and never calls it.
-            weights = self._weights(layer)
-            self.parts = [get_device().kernels.pack_int8_linear(weight) for weight in weights]
-            self.static = weights[0].static
+    def pack(self, kernels: Kernels, layer: Any) -> Linear:
+        weights = self._weights(layer)
+        parts = [kernels.pack_int8_linear(weight) for weight in weights]
+        self.is_whole, self.static = len(parts) == 1, weights[0].static
+        return parts[0] if self.is_whole else Packed(_side_by_side, parts)
 
     def pack_norm(
-        self, weight: Tensor, eps: float, as_tensor: bool
-    ) -> Callable[[Tensor, Tensor], tuple[Any, Tensor]] | None:
+        self, kernels: Kernels, weight: Tensor, eps: float, as_tensor: bool
+    ) -> Packed[tuple[Any, Tensor]] | None:
         """A norm with a residual that returns this layer's input in int8, if there can be one."""
-        if len(self.parts) > 1 or (as_tensor and self.static is None):
+        if not self.is_whole or (as_tensor and self.static is None):
             return None
-        norm = get_device().kernels.pack_int8_norm(weight, eps, self.static)
-        if norm is None or not as_tensor:
-            return norm
-
-        def values_only(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-            rows, total = norm(x, residual)
-            return rows.values, total
-
-        return values_only
+        norm = kernels.pack_int8_norm(weight, eps, self.static)
+        return Packed(_values_only, norm) if norm and as_tensor else norm
 
     def _weights(self, layer: nn.Module) -> list[Int8Weight]:
         """One weight, or one for each fused part if they quantize their input differently."""
@@ -145,13 +145,22 @@ class Int8Linear(LinearMethodBase):
         """`x` is a float tensor, or what the norm from `pack_norm` returns."""
         if x.dtype == torch.int8:
             x = Quantized(x, None, layer.params_dtype)
-        if len(self.parts) == 1:
-            return self.parts[0](x, bias)
-        out = torch.cat([part(x, None) for part in self.parts], -1)
-        return out if bias is None else out + bias
+        return layer.packed(x, bias)
+
+
+def _side_by_side(parts: list[Linear], x: Tensor, bias: Tensor | None) -> Tensor:
+    out = torch.cat([part(x, None) for part in parts], -1)
+    return out if bias is None else out + bias
+
+
+def _values_only(norm: Int8Norm, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    rows, total = norm(x, residual)
+    return rows.values, total
 
 
 class Int8Experts(RoutesOnDevice, FusedMoEMethodBase):
+    process_weights_after_loading = staticmethod(refuse_nans)
+
     def __init__(self, moe: Any, bits: int) -> None:
         super().__init__(moe)
         self.bits = bits
@@ -183,12 +192,12 @@ class Int8Experts(RoutesOnDevice, FusedMoEMethodBase):
                 layer, f"{name}_weight_scale", scale, weight_loader=load, quant_method="channel"
             )
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def pack(self, kernels: Kernels, layer: Any) -> Experts:
         gate_up, down = (
             Int8Weight(take_values(layer, name, self.bits), take(layer, f"{name}_scale")[..., 0])
             for name in ("w13_weight", "w2_weight")
         )
-        self.experts = get_device().kernels.pack_int8_experts(
+        return kernels.pack_int8_experts(
             gate_up, down, first_local_expert(layer), layer.global_num_experts
         )
 

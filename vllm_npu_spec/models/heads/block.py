@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.spec_decode.dspark.config import DSparkSpeculatorConfig
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.metadata import Metadata
-from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.layers.projection import Projection
 from vllm_npu_spec.models.family import Family
 from vllm_npu_spec.models.heads.configs import saved_config
 from vllm_npu_spec.models.heads.eagle import CompleteHead
@@ -53,15 +53,12 @@ class DFlashHead(CompleteHead, DFlashQwen3ForCausalLM):
         parts = [(each.qkv_proj, each.q_size) for each in self._attentions()]
         weight = torch.cat([qkv.weight.data[queries:] for qkv, queries in parts])
         biases = [qkv.bias.data[queries:] for qkv, queries in parts if qkv.bias is not None]
-        self._context_linear = get_device().kernels.pack_linear(weight)
-        self._context_bias = torch.cat(biases) if biases else None
+        self.context_proj = Projection(weight, torch.cat(biases) if biases else None)
 
     def store_context(self, states: Tensor, meta: Metadata) -> None:
         """Cache the keys and values of the target's `states` [T, layers read * hidden]."""
         attentions = self._attentions()
-        projected = self._context_linear(
-            self.model.hidden_norm(self.model.fc(states)), self._context_bias
-        )
+        projected = self.context_proj(self.model.hidden_norm(self.model.fc(states)))
         width = attentions[0].head_dim
         by_layer = projected.view(len(states), len(attentions), 2, -1, width).unbind(1)
         no_query = states.new_zeros((len(states), 1, width))  # Rope kernels take both.

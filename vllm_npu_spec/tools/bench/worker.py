@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import LinearBase
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -71,10 +70,9 @@ class TimedWorker(Worker):
         sizes = {"k": k, "threads": torch.get_num_threads(), "used_bytes": device.used_bytes()}
         if not self._reads_are_known():
             return facts | sizes
-        size = model.dtype.itemsize
-        weights = sum(n * _bytes_read(module, size) for module, n in passes)
+        weights = sum(n * _bytes_read(module) for module, n in passes)
         if drafter and self.speculative_config.uses_aux_hidden_states:
-            weights -= (k - 1) * _bytes_read(drafter.get_submodule("model.fc"), size)
+            weights -= (k - 1) * _bytes_read(drafter.get_submodule("model.fc"))
         keys = sum(
             n * sum(tensor.nbytes for tensor in layer.pages.tensors)
             for module, n in passes
@@ -93,20 +91,10 @@ class TimedWorker(Worker):
         return not (spec and spec.speculator_config.parallel_drafting)
 
 
-def _bytes_read(model: VllmModule, itemsize: int) -> int:
-    """A device's matmul may keep a weight in fewer bits than the model's dtype has."""
-    counts = {
-        layer: getattr(layer, "input_size_per_partition", layer.input_size)
-        * getattr(layer, "output_size_per_partition", layer.output_size)
-        for layer in model.modules()
-        if isinstance(layer, LinearBase)
-    }
-    if head := getattr(model, "lm_head", None):
-        counts[head] = head.num_embeddings_per_partition * head.embedding_dim
-    return sum(
-        count * getattr(getattr(layer.quant_method, "linear", None), "itemsize", itemsize)
-        for layer, count in counts.items()
-    )
+def _bytes_read(model: VllmModule) -> int:
+    """Of its matmuls. A device may keep a weight in fewer bits than the model's dtype has."""
+    packed = (getattr(layer, "packed", None) for layer in model.modules())
+    return sum(tensor.nbytes for each in packed if each for tensor in each.tensors())
 
 
 def _bandwidth(nbytes: int, dtype: torch.dtype) -> float:

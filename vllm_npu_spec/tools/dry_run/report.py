@@ -19,8 +19,7 @@ class Step(NamedTuple):
 
 
 def cache_tokens(config) -> int:
-    cache, sharing = config.cache_config, config.parallel_config.decode_context_parallel_size
-    return cache.num_gpu_blocks * cache.block_size * sharing
+    return config.cache_config.kv_cache_size_tokens
 
 
 def build(options, notes: list[str], config, executor, batch: int, context: int) -> dict:

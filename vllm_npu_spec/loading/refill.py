@@ -1,0 +1,86 @@
+"""List a packed model's weights, and refill them at the addresses that the graphs hold.
+
+New weights are first loaded into a second model on the host, with every check of a start-up. That
+one is then packed on the device, a decoder layer at a time, and copied over the first.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from vllm_npu_spec.aliases import VllmModule
+from vllm_npu_spec.loading.packing import Packer
+
+DECODER_LAYER = re.compile(r".*?\.\d+(?=\.|$)")  # the first numbered module in a name
+Shapes = dict[str, tuple[torch.Size, torch.dtype]]
+
+
+def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """All that a checkpoint decides, in the device's form."""
+    yield from ((name, x.data) for name, x in model.named_parameters() if x.numel())
+    for name, layer in model.named_modules():
+        if packed := getattr(layer, "packed", None):
+            yield from ((f"{name}.packed.{i}", x) for i, x in enumerate(packed.tensors()))
+
+
+def shapes_of(model: nn.Module, is_drafter: bool) -> Shapes:
+    """Before packing. Whether a drafter shares its target's vocabulary depends on the values."""
+    tables = {x.weight for x in model.modules() if isinstance(x, VocabParallelEmbedding)}
+    return {
+        name: (weight.shape, weight.dtype)
+        for name, weight in model.named_parameters()
+        if not (is_drafter and weight in tables)
+    }
+
+
+@torch.no_grad()
+def refill(
+    models: Sequence[VllmModule], staged: Sequence[VllmModule], packer: Packer, to: torch.device
+) -> bool:
+    """Consumes `staged`. False if the device chose another form for a layer, which then moved."""
+    in_place = True
+    for part in _parts(models, staged):
+        for layer in part.values():
+            for weight in layer.parameters(recurse=False):
+                weight.data = weight.data.to(to)
+        packer.pack(part.values())
+        for own, new in part.items():
+            in_place &= _refill_layer(own, new)
+        for layer in part.values():
+            layer.packed = None
+            for weight in layer.parameters(recurse=False):
+                weight.data = weight.new_empty(0)
+    return in_place
+
+
+def _parts(
+    models: Sequence[VllmModule], staged: Sequence[VllmModule]
+) -> list[dict[VllmModule, VllmModule]]:
+    """Each maps running modules to staged ones. A module that both models share is the target's."""
+    parts: dict[object, dict[VllmModule, VllmModule]] = defaultdict(dict)
+    seen = set()
+    for model, twin in zip(models, staged, strict=False):
+        for name, layer in model.named_modules():
+            if layer not in seen and (new := twin.get_submodule(name)) is not layer:
+                seen.add(layer)
+                within = DECODER_LAYER.match(f".{name}")
+                is_own = within and not isinstance(layer, VocabParallelEmbedding)
+                parts[(model, within[0]) if within and is_own else None][layer] = new
+    return list(parts.values())
+
+
+def _refill_layer(own: VllmModule, new: VllmModule) -> bool:
+    for name, weight in own.named_parameters(recurse=False):
+        if weight.numel():
+            weight.copy_(getattr(new, name))
+    old, packed = getattr(own, "packed", None), getattr(new, "packed", None)
+    if old and packed and old.fits(packed):
+        old.refill(packed)
+        return True
+    if old or packed:
+        own.packed = packed
+    return not (old or packed)
