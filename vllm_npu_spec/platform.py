@@ -8,7 +8,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_npu_spec.adapter.callers import hook_caller, max_num_seqs_is_default
 from vllm_npu_spec.adapter.registration import register_with_vllm
-from vllm_npu_spec.adapter.server.startup import explain_failures, note_failures
+from vllm_npu_spec.adapter.server.startup import note_failures, prepare_server
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.selection import VARIABLE, check_requested, check_torch_npu
 
@@ -38,10 +38,7 @@ class NpuSpecPlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         if parser is not None:  # The command line is being built; `--help` needs none of the rest.
-            if (middleware := parser.get_default("middleware")) is not None:
-                explain_failures()
-                ours = "vllm_npu_spec.adapter.server.middleware.Middleware"
-                parser.set_defaults(middleware=[*middleware, ours])
+            prepare_server(parser)
             return
         from vllm_npu_spec.adapter.refusals.features import check_vllm_version
 

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -10,23 +9,11 @@ from safetensors.torch import load_file, save_file
 from vllm import EngineArgs, ModelRegistry
 from vllm.usage.usage_lib import UsageContext
 
-from tests.helpers.engine import DEVICE, DTYPE, drafted_by, engine
+from tests.helpers.configs import configure, edited
+from tests.helpers.engine import DEVICE, drafted_by, engine
 from tests.helpers.models import heads
 from vllm_npu_spec.adapter.settings import Settings
 from vllm_npu_spec.devices import get_device
-
-
-def configure(model, **options):
-    """All that precedes the loading of weights."""
-    options = {"dtype": DTYPE, "max_model_len": 256} | options
-    return EngineArgs(getattr(model, "path", model), **options).create_engine_config()
-
-
-def edited(zoo, checkpoint, **changes):
-    folder = shutil.copytree(checkpoint.path, zoo.folder(), dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    return str(folder)
 
 
 @pytest.mark.parametrize(

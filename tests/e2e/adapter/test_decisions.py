@@ -6,7 +6,7 @@ from dataclasses import replace as with_fields
 import pytest
 from vllm.config import replace
 
-from tests.e2e.adapter.test_bad_input import configure
+from tests.helpers.configs import configure
 from tests.helpers.engine import (
     DEVICE,
     assert_greedy,

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from tests.e2e.adapter.test_bad_input import configure, edited
+from tests.helpers.configs import configure, edited
 from tests.helpers.engine import DEVICE, DTYPE, drafted_by
 from tests.helpers.server import START_SECONDS, free_port, launch
 from vllm_npu_spec.adapter.server.startup import NOTE

@@ -9,7 +9,7 @@ import torch
 import vllm
 from vllm.distributed import GroupCoordinator
 
-from tests.e2e.adapter.test_bad_input import configure
+from tests.helpers.configs import configure
 from tests.helpers.engine import (
     assert_greedy,
     drafted_by,

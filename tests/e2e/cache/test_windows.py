@@ -97,7 +97,7 @@ def test_prefix_hits_and_preemption(zoo):
     """Gemma3's other layers keep every block, and two such texts outgrow the cache."""
     target, spec = with_good_drafter(zoo, "gemma3", K, **SIZES)
     prompts = prompts_of(4 * BLOCK - 12, 4 * BLOCK - 14)
-    options = dict(LIMITS, max_model_len=6 * BLOCK, num_gpu_blocks_override=14)
+    options = dict(LIMITS, max_model_len=6 * BLOCK, num_gpu_blocks_override=12)
     with engine(target, spec, [2], **options) as llm:
         assert set(windows_of(llm)) == {None, WINDOW}
         outputs = generate(llm, prompts, greedy(BLOCK + 24))
@@ -113,7 +113,9 @@ def test_prefix_hits_and_preemption(zoo):
 
 
 def test_a_heads_window_frees_its_blocks(zoo):
-    target = zoo.target("qwen3", num_hidden_layers=3, max_position_embeddings=LONG)
+    target = zoo.target(
+        "qwen3", num_hidden_layers=3, max_position_embeddings=LONG, **block_heads.SHAPE
+    )
     head = block_heads.z_lab(zoo, target, layer_types=[block_heads.SLIDING] * 2)
     spec = drafted_by(head, K, "dflash", **forced_acceptance(K))
     with engine(target, spec, [2], enable_prefix_caching=False, **LIMITS) as llm:

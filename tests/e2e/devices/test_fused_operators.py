@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pytest
 
-from tests.e2e.adapter.test_bad_input import configure
+from tests.helpers.configs import configure
 from tests.helpers.drafts import watch_drafts
 from tests.helpers.engine import (
     BLOCK,

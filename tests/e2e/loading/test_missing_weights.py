@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.e2e.adapter.test_bad_input import edited
-from tests.e2e.models.test_unlisted_architectures import unlisted
+from tests.helpers.configs import edited
 from tests.helpers.engine import drafted_by
 from tests.helpers.models import heads
 from tests.helpers.models.hybrid import quantized_hybrid
 from tests.helpers.models.quantized import Source, compressed_tensors, group, mixed, modelslim
+from tests.helpers.models.unlisted import unlisted
 from tests.helpers.models.zoo import Checkpoint
 from tests.helpers.real_files.sources import FILES
 from tests.helpers.w8a8 import small_engine

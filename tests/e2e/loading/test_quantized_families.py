@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import DeepseekV3Config
 
-from tests.e2e.models.test_families import as_published_kimi
 from tests.helpers.drafts import watch_drafts
 from tests.helpers.engine import greedy, stats_of
 from tests.helpers.models.hybrid import HYBRIDS, hybrid_with_mtp
+from tests.helpers.models.kimi import as_published_kimi
 from tests.helpers.models.quantized import int4_tensors, integers_of, rounding_linear, split_experts
 from tests.helpers.models.zoo import Checkpoint
 from tests.helpers.w8a8 import PROMPTS, assert_matches, small_engine

@@ -1,19 +1,18 @@
 """Checkpoints and heads load as their real tools wrote them, by `helpers/real_files/make.sh`."""
 
-import shutil
 from functools import partial
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.helpers.drafts import watch_drafts
-from tests.helpers.engine import EXACT, drafted_by, greedy, run, stats_of
+from tests.helpers.engine import EXACT, drafted_by, greedy, stats_of
 from tests.helpers.margins import HALF_MARGIN
 from tests.helpers.models.zoo import Checkpoint
 from tests.helpers.real_files import reference
-from tests.helpers.real_files.heads import NEW_TOKENS, TARGET, TARGET_REPOSITORY, K
+from tests.helpers.real_files.checks import assert_recorded_drafts, logprob_errors
+from tests.helpers.real_files.heads import NEW_TOKENS, TARGET, K
 from tests.helpers.real_files.sources import FILES, recorded
 from tests.helpers.w8a8 import assert_drafts_are_best, assert_matches, small_engine
 from vllm_npu_spec.ops.int8 import unpack
@@ -21,15 +20,6 @@ from vllm_npu_spec.ops.int8 import unpack
 slow = partial(pytest.param, marks=pytest.mark.slow)
 # The plugin serves W8A8_MIX dynamically, and a part in float if it is fused with a float one.
 HOW_SERVED = {"msmodelslim-mix": dict(dynamic=True, unrounded=["model.layers.1.mlp.up_proj"])}
-
-
-def logprob_errors(llm, name, key):
-    """How far the engine is, on a fixed text, from what was recorded in the tool's environment."""
-    record = recorded(name)
-    (result,) = run(llm, [record["text"]], greedy(1, prompt_logprobs=0))
-    pairs = zip(record["text"][1:], result.prompt_logprobs[1:], strict=True)
-    found = torch.tensor([logprobs[token].logprob for token, logprobs in pairs])
-    return (found - torch.tensor(record[key])).abs()
 
 
 @pytest.mark.parametrize(
@@ -80,26 +70,6 @@ def test_four_bits_are_read_in_the_order_that_the_tool_wrote_them():
         weight = unpack(tensors[f"{layer}weight"].view(torch.uint8))
         sums = 8 * (weight * tensors[f"{layer}weight_scale"]).sum(1)
         assert torch.allclose(sums, tensors[f"{layer}scale_bias"].sum(1), atol=1e-3)
-
-
-@pytest.fixture
-def cached_target(tmp_path, monkeypatch):
-    """The target is in the hub's cache, as after a download, and the hub is off limits."""
-    repository, commit = tmp_path / f"models--{TARGET_REPOSITORY.replace('/', '--')}", "0" * 40
-    shutil.copytree(FILES / TARGET, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-
-
-def assert_recorded_drafts(drafts, passes):
-    """Once a near tie has gone the other way, the record does not tell the later drafts."""
-    assert len(drafts) == K
-    for draft, choices in zip(drafts, passes, strict=True):
-        assert dict(choices).get(draft, torch.inf) < (1e-3 if EXACT else HALF_MARGIN)
-        if draft != choices[0][0]:
-            break
 
 
 @pytest.mark.parametrize(

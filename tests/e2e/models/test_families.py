@@ -1,12 +1,10 @@
 """Each family gives transformers' tokens and logprobs, greedy and sampled, one replay a step."""
 
-import json
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import DeepseekV3Config
 from vllm import SamplingParams
 
@@ -28,6 +26,7 @@ from tests.helpers.engine import (
     run,
 )
 from tests.helpers.models import heads
+from tests.helpers.models.kimi import as_published_kimi
 from tests.helpers.oracle import assert_sampled
 from tests.helpers.steps import assert_acceptance_is_due
 
@@ -128,21 +127,6 @@ def test_with_eagle3(zoo, family, make_head, options):
         # The first token is the one that no forced draft can replace.
         assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(1)))
     assert_drafts_match(histories, partial(head.module.drafts, target.module), K)
-
-
-def as_published_kimi(folder):
-    """The names and keys in which the published files differ from those that transformers saves."""
-    config = json.loads((folder / "config.json").read_text())
-    text = config.get("text_config", config)
-    rope = text.pop("rope_parameters")
-    text |= dict(model_type="kimi_k2", rope_theta=rope.pop("rope_theta"))
-    text["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
-    if text is not config:
-        config["architectures"] = ["KimiK25ForConditionalGeneration"]
-    (folder / "config.json").write_text(json.dumps(config))
-    tensors = load_file(folder / "model.safetensors")
-    renamed = {k.replace("model.blocks.", "model.layers."): v.clone() for k, v in tensors.items()}
-    save_file(renamed, folder / "model.safetensors")
 
 
 @slow

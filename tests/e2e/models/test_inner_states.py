@@ -5,12 +5,12 @@ from functools import partial
 import pytest
 from torch import nn
 
-from tests.e2e.adapter.test_bad_input import configure
-from tests.e2e.models.test_unlisted_architectures import unlisted
+from tests.helpers.configs import configure
 from tests.helpers.drafts import assert_drafts_match, forced_acceptance, watch_drafts
 from tests.helpers.engine import drafted_by, engine, greedy, prompts_of, stats_of
 from tests.helpers.models import block_heads, heads
 from tests.helpers.models.targets import make_target
+from tests.helpers.models.unlisted import unlisted
 
 PROMPTS = prompts_of(2, 11, 70)  # The last takes two chunks.
 

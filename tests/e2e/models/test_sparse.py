@@ -8,7 +8,6 @@ import pytest
 import torch
 from vllm import EngineArgs, SamplingParams
 
-from tests.e2e.loading.test_real_files import logprob_errors
 from tests.helpers import w8a8
 from tests.helpers.drafts import (
     assert_best_drafts,
@@ -36,6 +35,7 @@ from tests.helpers.models.mtp import drafts_selecting_once
 from tests.helpers.models.targets import FEW_KEYS, YARN, make_target
 from tests.helpers.models.zoo import Checkpoint
 from tests.helpers.oracle import assert_sampled
+from tests.helpers.real_files.checks import logprob_errors
 from tests.helpers.real_files.sources import FILES, recorded
 from tests.helpers.w8a8 import small_engine
 from vllm_npu_spec.layers.attention.sparse import SparseLatentAttention

@@ -3,20 +3,16 @@
 And checkpoints with a vision tower, which serve only text.
 """
 
-import importlib
-
 import httpx
 import pytest
 import torch
-import transformers
-from vllm import EngineArgs, ModelRegistry
+from vllm import EngineArgs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.exceptions import VLLMValidationError
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import get_rope
-from vllm.model_executor.models.registry import _VLLM_MODELS
 
-from tests.e2e.adapter.test_bad_input import configure, edited
+from tests.helpers.configs import configure, edited
 from tests.helpers.engine import (
     DEVICE,
     EXACT_BY_DEFAULT,
@@ -30,7 +26,8 @@ from tests.helpers.engine import (
     stats_of,
     worker_of,
 )
-from tests.helpers.models.targets import COMMON, TOWER, VOCAB, make_config, randomise
+from tests.helpers.models.targets import VOCAB
+from tests.helpers.models.unlisted import import_class, llava, unlisted
 from tests.helpers.routing import WORKER
 from tests.helpers.server import serve
 from vllm_npu_spec.adapter.registration import register_with_vllm
@@ -38,21 +35,6 @@ from vllm_npu_spec.adapter.registration import register_with_vllm
 slow = pytest.mark.slow
 PROMPTS = prompts_of(3, 40)
 EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2)
-
-
-def import_class(architecture):
-    """Given the class, vLLM need not start a process to inspect it."""
-    file, name = _VLLM_MODELS[architecture.replace("Phimoe", "PhiMoE")]
-    source = importlib.import_module(f"vllm.model_executor.models.{file}")
-    ModelRegistry.register_model(architecture, getattr(source, name))
-
-
-def unlisted(zoo, model_type, **changes):
-    settings = COMMON | dict(num_attention_heads=2, num_key_value_heads=1) | changes
-    config = transformers.AutoConfig.for_model(model_type, **settings)
-    module = randomise(transformers.AutoModelForCausalLM.from_config(config), seed=0)
-    import_class(type(module).__name__)
-    return zoo.save(module)
 
 
 @pytest.mark.parametrize(
@@ -121,16 +103,6 @@ def test_layers_keep_the_options_that_the_kernels_lack():
     gemma.process_weights_after_loading()
     torch.testing.assert_close(gemma(x), normed(x) * (1 + gemma.weight))
     torch.testing.assert_close(rope(positions, x.clone())[0], rope(positions, x, x)[0])
-
-
-def llava(zoo):
-    tower = dict(TOWER, model_type="clip_vision_model", image_size=28, patch_size=14)
-    config = transformers.LlavaConfig(
-        text_config=make_config("llama"), vision_config=tower, image_token_index=VOCAB
-    )
-    module = randomise(transformers.LlavaForConditionalGeneration(config), seed=0)
-    import_class(type(module).__name__)
-    return zoo.with_larger_tokenizer(zoo.save(module))
 
 
 def test_an_unlisted_checkpoint_with_a_tower_serves_its_text_model(zoo):

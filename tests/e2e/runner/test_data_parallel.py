@@ -13,9 +13,9 @@ import openai
 import psutil
 import pytest
 
+from tests.helpers.data_parallel import DP, EP, MAX_LEN, complete, flags_for
 from tests.helpers.engine import (
     DEVICE,
-    DTYPE,
     EXACT,
     assert_best,
     assert_greedy,
@@ -34,40 +34,16 @@ from tests.helpers.engine import (
 from tests.helpers.models import block_heads
 from tests.helpers.models.quantized import Source, mixed, modelslim
 from tests.helpers.processes import process_group
-from tests.helpers.routing import WORKER, forget_routings
+from tests.helpers.routing import forget_routings
 from tests.helpers.server import free_port, launch, serve
 from tests.helpers.steps import assert_acceptance_is_due, steps_of_reply
 
 slow = pytest.mark.slow
-MAX_LEN = 200
-DP = ["--data-parallel-size", 2, "--api-server-count", 1, "--data-parallel-address", "127.0.0.1"]
-EP = ["--enable-expert-parallel"]
 
 
 def slow_except_on(device):
     """The default suite runs on cpu and npu-sim side by side, and each takes one such case."""
     return [] if device == DEVICE else [slow]
-
-
-def flags_for(target, spec):
-    return [
-        *(target.path, "--served-model-name", "tiny", "--dtype", DTYPE, "--worker-cls", WORKER),
-        *(["--speculative-config", json.dumps(spec)] if spec else []),
-        *("--kv-cache-memory-bytes", "64M", "--cudagraph-capture-sizes", 1, 4, 16),
-        *("--max-model-len", MAX_LEN, "--max-num-seqs", 4, "--max-num-batched-tokens", 64),
-    ]
-
-
-def complete(server, prompt, max_tokens, rank=None, **options):
-    return server.client.completions.create(
-        model="tiny",
-        prompt=prompt,
-        max_tokens=max_tokens,
-        temperature=0,
-        extra_body={"ignore_eos": True, "return_token_ids": True},
-        extra_headers={} if rank is None else {"X-data-parallel-rank": str(rank)},
-        **options,
-    )
 
 
 def graph_stats(server):

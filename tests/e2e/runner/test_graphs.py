@@ -21,18 +21,11 @@ from tests.helpers.engine import (
     stats_of,
     worker_of,
 )
+from tests.helpers.forwards import count_forwards
 from tests.helpers.steps import assert_acceptance_is_due
 from vllm_npu_spec.cache.forward import Forward
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.cache.model_state import ModelState
-
-
-def count_forwards(llm):
-    """Calls of the target's and the draft's Python."""
-    step, calls = worker_of(llm).runner.step, {"target": 0, "draft": 0}
-    for role, model in (("target", step.target.model), ("draft", step.proposer.model)):
-        model.register_forward_pre_hook(lambda *_, role=role: calls.update({role: calls[role] + 1}))
-    return calls
 
 
 @pytest.mark.parametrize("k", [1, 2, 8])

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.e2e.adapter.test_bad_input import configure
-from tests.e2e.runner.test_data_parallel import DP, EP, complete, flags_for
+from tests.helpers.configs import configure
+from tests.helpers.data_parallel import DP, EP, complete, flags_for
 from tests.helpers.server import serve
 
 

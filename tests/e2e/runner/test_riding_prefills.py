@@ -6,8 +6,7 @@ from functools import partial
 import pytest
 from vllm import SamplingParams
 
-from tests.e2e.adapter.test_bad_input import configure
-from tests.e2e.runner.test_graphs import count_forwards
+from tests.helpers.configs import configure
 from tests.helpers.drafts import (
     assert_best_drafts,
     assert_drafts_are_drawn,
@@ -29,6 +28,7 @@ from tests.helpers.engine import (
     run,
     stats_of,
 )
+from tests.helpers.forwards import count_forwards
 from tests.helpers.models import heads
 from tests.helpers.oracle import assert_sampled
 from vllm_npu_spec.adapter.graph_sizes import captured_batch_sizes

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.e2e.sampling.test_thinking import END, thinker
 from tests.helpers.engine import DEVICE, DTYPE, engine, generate, greedy, prompts_of, stats_of
+from tests.helpers.models.thinker import END, thinker
 from tests.helpers.server import serve
 from vllm_npu_spec.adapter.server.metrics import StepLogger
 

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
@@ -25,27 +24,13 @@ from tests.helpers.engine import (
     stats_of,
 )
 from tests.helpers.models.targets import EOS, EXTRA_TOKEN, make_target, make_tokenizer
+from tests.helpers.models.thinker import END, START, thinker
 from tests.helpers.oracle import TOKENIZER, assert_sampled
 from tests.helpers.server import serve
 
-START, END = EOS + 1, EOS + 2
 K = 3
 QWEN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|im_end|>"]
 THINK, END_THINK, CALL, END_CALL, END_TURN = range(len(TOKENIZER), len(TOKENIZER) + 5)
-
-
-def thinker(zoo):
-    """A tiny target whose last two tokens are think markers. Its template opens a thought."""
-    module = make_target("llama", max_position_embeddings=2048)
-    module.lm_head.weight.data[EOS:] = 0  # It does not stop or close a thought of its own accord.
-    target = zoo.save(module)
-    folder = Path(target.path)
-    for file in folder.glob("tokenizer*.json"):
-        text = file.read_text(encoding="utf-8").replace('"special": true', '"special": false')
-        text = text.replace("<user>", "<think>").replace("<model>", "</think>")
-        file.write_text(text, encoding="utf-8")
-    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}<think>")
-    return target
 
 
 def forced_token(start, end, ending, budget, text):

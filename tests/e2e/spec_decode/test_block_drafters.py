@@ -10,8 +10,7 @@ from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.e2e.adapter.test_bad_input import configure
-from tests.e2e.loading.test_real_files import assert_recorded_drafts, cached_target  # noqa: F401
+from tests.helpers.configs import configure
 from tests.helpers.disaggregated import drafts_after_transfer, side
 from tests.helpers.drafts import (
     assert_best_drafts,
@@ -42,6 +41,7 @@ from tests.helpers.models.block_heads import FULL, SLIDING
 from tests.helpers.models.hybrid import MROPE, hybrid_with_mtp
 from tests.helpers.models.quantized import Source, mixed, modelslim
 from tests.helpers.models.zoo import Checkpoint
+from tests.helpers.real_files.checks import assert_recorded_drafts, cached_target  # noqa: F401
 from tests.helpers.real_files.heads import NEW_TOKENS
 from tests.helpers.real_files.sources import FILES, recorded
 from tests.helpers.traffic import Traffic

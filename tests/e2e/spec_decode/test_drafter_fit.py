@@ -8,7 +8,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from vllm.config import replace
 from vllm.config.speculative import SpeculativeMethod
 
-from tests.e2e.adapter.test_bad_input import configure, edited
+from tests.helpers.configs import configure, edited
 from tests.helpers.drafts import assert_best_drafts, forced_acceptance, watch_drafts
 from tests.helpers.engine import (
     assert_greedy,

@@ -12,7 +12,7 @@ import pytest
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from tests.e2e.models.test_unlisted_architectures import llava
+from tests.helpers.models.unlisted import llava
 
 SERVED_BY_VLLM = {
     "the model's files and config": """

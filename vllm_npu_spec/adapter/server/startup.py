@@ -12,6 +12,7 @@ import re
 import sys
 import tempfile
 import uuid
+from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import suppress
 from json import JSONDecodeError
@@ -27,8 +28,11 @@ RELAYED = re.compile(r"Worker failed with error '(.*)', please check the stack t
 EXIT_SECONDS = 10
 
 
-def explain_failures() -> None:
-    """In the process that reads the command line, if that is `vllm serve`."""
+def prepare_server(parser: ArgumentParser) -> None:
+    """Add the plugin's middleware to a server's parser, and explain a `vllm serve` that fails."""
+    if (middleware := parser.get_default("middleware")) is None:
+        return
+    parser.set_defaults(middleware=[*middleware, f"{__package__}.middleware.Middleware"])
     program = Path(sys.argv[0])
     is_vllm = program.name == "vllm" or program.parts[-4:-1] == ("vllm", "entrypoints", "cli")
     if is_vllm and sys.argv[1:2] == ["serve"] and not isinstance(sys.excepthook, _Explainer):

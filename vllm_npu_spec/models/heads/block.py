@@ -30,10 +30,7 @@ class DFlashHead(CompleteHead, DFlashQwen3ForCausalLM):
         DFlashQwen3ForCausalLM.__init__(self, vllm_config=vllm_config, prefix=prefix)
         # On dummy weights, vLLM would swap a draft vocabulary for the target's output layer.
         self.has_own_lm_head = self.draft_id_to_target_id is not None
-        if DFlashQwen3ForCausalLM._read_mask_embedding(self) is None:
-            unused = self.model.mask_embedding.data  # vLLM still reads its dtype.
-            del self.model.mask_embedding
-            self.model.register_buffer("mask_embedding", unused, persistent=False)
+        vars(self.model.mask_embedding)["is_optional"] = True  # Only some heads have the file.
 
         saved = saved_config(head)
         for attention in self._attentions():

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
+from torch._ops import OpOverload
 
 from vllm_npu_spec.tools.dry_run.text import GIB
 from vllm_npu_spec.tools.sim.errors import OutOfMemoryError
@@ -40,7 +41,7 @@ class _Allocation:
 
 
 class Card(Memory):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.purpose = "other"  # of what is being allocated
         self.high_water = 0  # of `reserved`
@@ -52,13 +53,13 @@ class Card(Memory):
     def total(self) -> int:
         return self._total
 
-    def allocated(self, device=None) -> int:
+    def allocated(self, device: object = None) -> int:
         return self._live
 
-    def reserved(self, device=None) -> int:
+    def reserved(self, device: object = None) -> int:
         return self._unpooled + sum(pool.held for pool in self._pools.values())
 
-    def reset_peak(self, device=None) -> None:
+    def reset_peak(self, device: object = None) -> None:
         self._peak = self._live
 
     def split(self) -> Counter[str]:
@@ -74,7 +75,7 @@ class Card(Memory):
             if allocation := self._allocations.get(key):
                 allocation.purpose = purpose
 
-    def allocate(self, tensor: torch.Tensor, op) -> None:
+    def allocate(self, tensor: torch.Tensor, op: OpOverload) -> None:
         storage = tensor.untyped_storage()
         key, size = storage_id(tensor), -(-storage.nbytes() // _GRAIN) * _GRAIN
         if not size or key in self._allocations:

@@ -38,7 +38,9 @@ def _mirror(source: str, target: Path, files: dict[str, dict]) -> str:
     return str(target)
 
 
-def prepare_target(source: str, target: Path, layers: int | None, modelslim: bool):
+def prepare_target(
+    source: str, target: Path, layers: int | None, modelslim: bool
+) -> tuple[str, list[str]]:
     """Returns the folder to serve, and notes for the report."""
     config, notes = _read_config(source), []
     text = config.get("text_config") or config

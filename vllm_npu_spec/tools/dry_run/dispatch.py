@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_npu_spec.tools.dry_run.card import Card
@@ -65,20 +66,22 @@ def _signature(value: Any, tensors: list[Tensor]) -> Any:
 
 
 @functools.cache
-def _is_composite(op) -> bool:
+def _is_composite(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
 
 
 class DryDevice(TorchDispatchMode):
-    def __init__(self, card: Card):
+    def __init__(self, card: Card) -> None:
         super().__init__()
         self.card = card
         self.launches: list[Launch] | None = None  # while a step is being counted
-        self.tape = None  # while a graph is being captured
+        self.tape: Any = None  # while a graph is being captured
         self.meter, self.parts = Meter(), Parts()
         self._known: dict[tuple, tuple[Callable, Operation | None]] = {}
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: dict | None = None
+    ) -> Any:
         kwargs, space = kwargs or {}, op.namespace
         if space == "aten":
             if op.is_view and op._opname != "to":
@@ -100,7 +103,7 @@ class DryDevice(TorchDispatchMode):
             return tuple(kwargs["out"])
         return self._call(op, args, kwargs)
 
-    def _call(self, op, args, kwargs):
+    def _call(self, op: OpOverload, args: Any, kwargs: dict) -> Any:
         tensors: list[Tensor] = []
         signature = _signature((args, tuple(kwargs.values())), tensors)
         device = kwargs.get("device")
@@ -114,8 +117,8 @@ class DryDevice(TorchDispatchMode):
         if key not in self._known:
             self._known[key] = self._learn(op, args, kwargs, tensors)
         run, operation = self._known[key]
-        if operation and STATE.capture:
-            require(not operation.uncapturable, operation.uncapturable, CaptureError)
+        if operation and operation.uncapturable and STATE.capture:
+            raise CaptureError(operation.uncapturable)
         result = run(args, kwargs, tensors)
         if op._opname == "all":
             result.untyped_storage().made_by_all = True
@@ -123,13 +126,15 @@ class DryDevice(TorchDispatchMode):
             self._launch(operation, op, args, kwargs)
         return result
 
-    def _launch(self, operation: Operation, op, args, kwargs) -> None:
+    def _launch(self, operation: Operation, op: OpOverload, args: Any, kwargs: dict) -> None:
         if self.tape is not None:
             self.tape.add(Launch(operation, self.parts.current, source_line()), op, args, kwargs)
         elif self.launches is not None:
             self.launches.append(Launch(operation, self.parts.current, source_line()))
 
-    def _learn(self, op, args, kwargs, tensors) -> tuple[Callable, Operation | None]:
+    def _learn(
+        self, op: OpOverload, args: Any, kwargs: dict, tensors: list[Tensor]
+    ) -> tuple[Callable, Operation | None]:
         """How to make the results of such a call, and its launch if it has one."""
         name = op._opname
         require(op.namespace in ("aten", "npu"), f"{op} has no NPU kernel", SimError)
@@ -146,7 +151,7 @@ class DryDevice(TorchDispatchMode):
         aliases = any(id(t) not in inputs and storage_id(t) in storages for t in tensors_in(result))
         resizes = layouts != [(t.shape, t.stride()) for t in tensors]
         if aliases or resizes or torch.Tag.inplace_view in op.tags:
-            run = functools.partial(self._run_again, op)
+            run: Callable = functools.partial(self._run_again, op)
         else:
             fresh = lambda t: _Fresh(t.shape, t.stride(), t.dtype)  # noqa: E731
             recipe = _map(lambda t: inputs[id(t)] if id(t) in inputs else fresh(t), result)
@@ -166,7 +171,7 @@ class DryDevice(TorchDispatchMode):
         shape = tuple(tensors[0].shape) if tensors else ()
         return run, Operation(name, KERNEL, traffic, shape, off_cores, refusal)
 
-    def _make(self, recipe, tensors: list[Tensor], op):
+    def _make(self, recipe: Any, tensors: list[Tensor], op: OpOverload) -> Any:
         if type(recipe) is _Fresh:
             made = torch.empty_strided(
                 recipe.shape, recipe.stride, dtype=recipe.dtype, device="meta"
@@ -177,13 +182,13 @@ class DryDevice(TorchDispatchMode):
             return tensors[recipe]
         return recipe and type(recipe)(self._make(part, tensors, op) for part in recipe)
 
-    def _run_again(self, op, args, kwargs, tensors):
+    def _run_again(self, op: OpOverload, args: Any, kwargs: dict, tensors: list[Tensor]) -> Any:
         result = op(*args, **kwargs)
         for tensor in tensors_in(result):
             self.card.allocate(tensor, op)
         return result
 
-    def _collective(self, op, args, kwargs):
+    def _collective(self, op: OpOverload, args: Any, kwargs: dict) -> Any:
         tensors = list(tensors_in(args))
         on_device = any(tensor.is_meta for tensor in tensors)
         if on_device:
@@ -193,18 +198,18 @@ class DryDevice(TorchDispatchMode):
         return op.redispatch(_CPU, *args, **kwargs)
 
 
-def _same_storage(view, source: Tensor) -> bool:
+def _same_storage(view: Any, source: Tensor) -> bool:
     return not isinstance(view, Tensor) or storage_id(view) == storage_id(source)
 
 
-def _map(function: Callable, result):
+def _map(function: Callable, result: Any) -> Any:
     if isinstance(result, list | tuple):
         return (list if isinstance(result, list) else tuple)(_map(function, r) for r in result)
     require(result is None or isinstance(result, Tensor), f"unexpected result {result}", SimError)
     return None if result is None else function(result)
 
 
-def _refuse_host_tensors(op, args, kwargs) -> None:
+def _refuse_host_tensors(op: OpOverload, args: Any, kwargs: dict) -> None:
     """Torch's own operators take a host tensor without dimensions as a number."""
     for name, value in by_name(op, args, kwargs).items():
         for tensor in tensors_in(value):
@@ -215,7 +220,7 @@ def _refuse_host_tensors(op, args, kwargs) -> None:
                 )
 
 
-def _host_read(op, args, kwargs) -> Callable | None:
+def _host_read(op: OpOverload, args: Any, kwargs: dict) -> Callable | None:
     """Answers the host as though the device held zeros, and every check of them passed."""
     name = op._opname
     if name == "_local_scalar_dense":
@@ -232,13 +237,13 @@ def _host_read(op, args, kwargs) -> Callable | None:
     return None
 
 
-def _scalar(tensor: Tensor):
+def _scalar(tensor: Tensor) -> Any:
     if tensor.dtype == torch.bool:
         return getattr(tensor.untyped_storage(), "made_by_all", False)
     return 0.0 if tensor.is_floating_point() else 0
 
 
-def _shape_function(op, args, kwargs):
+def _shape_function(op: OpOverload, args: Any, kwargs: dict) -> Any:
     """The wheel's own where it has one, once the rig's kernel has checked the limits."""
     if op.namespace == "npu":
         modelled = check_limits(op, args, kwargs)
@@ -250,7 +255,7 @@ def _shape_function(op, args, kwargs):
     return op(*args, **kwargs)
 
 
-def _refusal(op, args, kwargs, result) -> str | None:
+def _refusal(op: OpOverload, args: Any, kwargs: dict, result: Any) -> str | None:
     """Why the rig would not let a graph hold this call."""
     try:
         strict.refuse_float64(op, [args, kwargs, result])

@@ -5,19 +5,23 @@ import functools
 import gc
 import os
 import tempfile
+from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch_npu  # noqa: F401  (the rig's kernels need its schemas)
+import torch_npu
 from vllm import AsyncEngineArgs, SamplingParams
+from vllm.config import VllmConfig
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload import layerwise
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
@@ -35,7 +39,7 @@ from vllm_npu_spec.tools.sim.device import memory_functions
 DECODE_STEPS = 3
 
 
-def dry_run(options) -> dict:
+def dry_run(options: Namespace) -> dict:
     """Returns the report. The process must be under npu-sim, with the dry run's `VARIABLES`."""
     card_size = {"NPU_SIM_MEMORY_MB": str(round(options.card_gib * 1024))}
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, card_size):
@@ -66,11 +70,11 @@ def dry_device() -> Iterator[DryDevice]:
     npu, accelerator = memory_functions(device.card)
     # What the plugin and vLLM keep for the life of a process would be on no card.
     vars(get_device()).clear()
-    get_device().__init__()
+    type(get_device()).__init__(get_device())
     rotary_embedding._ROPE_DICT.clear()
     gc.freeze()  # A start-up collects a dozen times, and each would walk all of vLLM.
     with (
-        patch.multiple(torch.npu, **npu),
+        patch.multiple(torch_npu.npu, **npu),
         patch.multiple(torch.accelerator, **accelerator),
         patch.object(graphs, "Tape", functools.partial(CountingTape, device)),
         patch.object(DefaultModelLoader, "load_weights", lambda *args, **kwargs: None),
@@ -88,7 +92,7 @@ def _parser() -> FlexibleArgumentParser:
     return parser
 
 
-def _configure(options, folder: Path):
+def _configure(options: Namespace, folder: Path) -> tuple[VllmConfig, list[str]]:
     args = _parser().parse_args(options.line[1:])
     ServeSubcommand().validate(args)
     source = args.model_tag or args.model
@@ -107,7 +111,7 @@ def _configure(options, folder: Path):
     return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, args.headless), notes
 
 
-def _workload(options, config) -> tuple[int, int]:
+def _workload(options: Namespace, config: VllmConfig) -> tuple[int, int]:
     most, longest = config.scheduler_config.max_num_seqs, config.model_config.max_model_len
     batch, context = options.batch or min(16, most), options.context or min(2048, longest // 2)
     if batch > most:
@@ -147,8 +151,12 @@ def _serve(core: EngineCore, params: SamplingParams, batch: int, context: int) -
 class _Executor(UniProcExecutor):
     """Notes the memory after each stage of the start-up, and the launches of each step."""
 
-    def __init__(self, device: DryDevice, cleanup: contextlib.ExitStack, config):
-        self.device, self.steps, self.peaks = device, [], {}
+    def __init__(
+        self, device: DryDevice, cleanup: contextlib.ExitStack, config: VllmConfig
+    ) -> None:
+        self.device = device
+        self.steps: list[report.Step] = []
+        self.peaks: dict[str, int] = {}
         self._prompt_left: dict[str, int] = {}
         with self._stage("loading", holders.WEIGHTS):
             super().__init__(config)
@@ -164,21 +172,21 @@ class _Executor(UniProcExecutor):
         yield
         self.peaks[name] = max(self.peaks.get(name, 0), card.high_water)
 
-    def determine_available_memory(self):
+    def determine_available_memory(self) -> Any:
         with self._stage("profiling", holders.REQUESTS):
             return super().determine_available_memory()
 
-    def initialize_from_config(self, kv_cache_configs):
+    def initialize_from_config(self, kv_cache_configs: Any) -> Any:
         with self._stage("capture", "KV cache"):
             return super().initialize_from_config(kv_cache_configs)
 
-    def compile_or_warm_up_model(self):
+    def compile_or_warm_up_model(self) -> Any:
         with self._stage("capture", "graphs"):
             result = super().compile_or_warm_up_model()
         self.split = self.device.card.split()
         return result
 
-    def execute_model(self, scheduler_output, non_block=False):
+    def execute_model(self, scheduler_output: SchedulerOutput, non_block: bool = False) -> Any:
         scheduled, left = scheduler_output.num_scheduled_tokens, self._prompt_left
         for new in scheduler_output.scheduled_new_reqs:
             left[new.req_id] = new.prompt_len - new.num_computed_tokens
@@ -191,7 +199,7 @@ class _Executor(UniProcExecutor):
         with self._stage("serving", "activations"):
             return super().execute_model(scheduler_output, non_block)
 
-    def sample_tokens(self, grammar_output, non_block=False):
+    def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
         with self._stage("serving", "activations"):
             output = super().sample_tokens(grammar_output, non_block)
         self.device.launches = None

@@ -32,7 +32,7 @@ def request_storages(worker: "Worker") -> set[int]:
 def expert_storages(worker: "Worker") -> set[int]:
     """In whatever form the device has packed them."""
     step = worker.runner.step
-    models = filter(None, [step.target.model, step.proposer and step.proposer.model])
+    models = filter(None, [step.target.model, step.proposer.model if step.proposer else None])
     modules = [module for model in models for module in model.modules()]
     experts = [vars(module) for module in modules if isinstance(module, RoutedExperts)]
     # The experts also refer to their router's bias.

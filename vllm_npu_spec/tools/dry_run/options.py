@@ -1,6 +1,7 @@
 """The dry run's own options, which come before the `vllm serve` line."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 
@@ -8,8 +9,8 @@ class UsageError(ValueError):
     """The options do not fit the launch line or the model's folder."""
 
 
-def _positive(kind):
-    def number(word: str):
+def _positive(kind: Callable) -> Callable:
+    def number(word: str) -> float:
         if not 0 < (value := kind(word)) < float("inf"):
             raise ValueError(word)
         return value

@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from vllm.config import VllmConfig
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
 
 @contextlib.contextmanager
-def first_rank(config) -> Iterator[None]:
+def first_rank(config: VllmConfig) -> Iterator[None]:
     """Whichever host's line it is. A sum over the host network finds the other ranks idle."""
     parallel = config.parallel_config
     parallel.node_rank = parallel.data_parallel_rank = parallel.data_parallel_index = 0
@@ -22,10 +24,11 @@ def first_rank(config) -> Iterator[None]:
     ranks = parallel.world_size_across_dp
     a_node, new_group = max(ranks // parallel.nnodes, 1), dist.new_group
 
-    def fake_group(ranks=None, **options):
-        return new_group(ranks, **options | {"backend": "fake"})
+    def fake_group(ranks: list[int] | None = None, **options: Any) -> Any:
+        options["backend"] = "fake"
+        return new_group(ranks, **options)
 
-    def same_node(group, source_rank=0):
+    def same_node(group: Any, source_rank: int = 0) -> list[bool]:
         nodes = [rank // a_node for rank in dist.get_process_group_ranks(group)]
         return [node == nodes[source_rank] for node in nodes]
 

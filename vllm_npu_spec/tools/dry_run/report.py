@@ -1,9 +1,12 @@
 """The figures of a dry run, as plain data. Sizes are in bytes, for one card."""
 
 import shlex
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from vllm.config import VllmConfig
 
 from vllm_npu_spec.tools.dry_run import parts
 from vllm_npu_spec.tools.dry_run.dispatch import COLLECTIVE, KERNEL, TRANSFER, Launch
@@ -18,11 +21,18 @@ class Step(NamedTuple):
     launches: list[Launch]
 
 
-def cache_tokens(config) -> int:
+def cache_tokens(config: VllmConfig) -> int:
     return config.cache_config.kv_cache_size_tokens
 
 
-def build(options, notes: list[str], config, executor, batch: int, context: int) -> dict:
+def build(
+    options: Namespace,
+    notes: list[str],
+    config: VllmConfig,
+    executor: Any,
+    batch: int,
+    context: int,
+) -> dict:
     card, cache = executor.device.card.total(), config.cache_config
     share = None if cache.kv_cache_memory_bytes else cache.resolved_gpu_memory_utilization
     prefill = max(executor.steps, key=lambda step: (step.prompt_tokens, len(step.launches)))
@@ -46,7 +56,7 @@ def build(options, notes: list[str], config, executor, batch: int, context: int)
     }
 
 
-def _step(step: Step, config) -> dict:
+def _step(step: Step, config: VllmConfig) -> dict:
     kernels, collectives, transfers = (
         [launch for launch in step.launches if launch.operation.kind == kind]
         for kind in (KERNEL, COLLECTIVE, TRANSFER)

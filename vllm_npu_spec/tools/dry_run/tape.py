@@ -1,7 +1,10 @@
 """What a graph records in a dry run: its launches. The rig's graphs, events and updates stay."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._ops import OpOverload
 
 from vllm_npu_spec.tools.dry_run.dispatch import DryDevice, Launch
 from vllm_npu_spec.tools.sim import strict
@@ -11,25 +14,26 @@ from vllm_npu_spec.tools.sim.errors import CaptureError
 class CountingTape:
     """Stands in for `vllm_npu_spec.tools.sim.tape.Tape`."""
 
-    def __init__(self, device: DryDevice, claim: Callable):
+    def __init__(self, device: DryDevice, claim: Callable) -> None:
         self.written: set[int] = set()
         self._device, self._claim = device, claim
         self._steps: list[tuple[Launch, Callable | None]] = []
 
     @contextlib.contextmanager
-    def recording(self):
+    def recording(self) -> Iterator[None]:
         self._device.tape = self
         try:
             with strict.watching(strict.HOST_DATA, self._refuse):
                 yield
         finally:
             # The claim is the graph's method. As a cycle, it would keep the graph's pool.
-            self._device.tape = self._claim = None
+            self._device.tape = None
+            del self._claim
 
     def _refuse(self, name: str, args: tuple) -> None:
         raise CaptureError(f"{name}() in a capture: host data is not replayed")
 
-    def add(self, launch: Launch, op, args, kwargs) -> None:
+    def add(self, launch: Launch, op: OpOverload, args: Any, kwargs: dict) -> None:
         self._steps.append((launch, self._claim(op, args, kwargs)))
 
     def play(self) -> None:

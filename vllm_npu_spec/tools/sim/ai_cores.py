@@ -4,7 +4,10 @@ The patterns were read from the operator sources of CANN 9.1 (ops-math and ops-n
 here. They need only shapes and dtypes, and match a composite as well as its parts.
 """
 
+from typing import Any
+
 import torch
+from torch._ops import OpOverload
 
 from vllm_npu_spec.tools.sim.tensors import by_name
 
@@ -14,7 +17,7 @@ _MOST_INT64_PUTS = 100
 _SHORTEST_VOCABULARY = 128  # The tests' tiny models have to match too.
 
 
-def leaves_ai_cores(op, args, kwargs) -> str | None:
+def leaves_ai_cores(op: OpOverload, args: Any, kwargs: dict) -> str | None:
     """The pattern that the call matches, and what to use instead. None if it stays on the cores."""
     if op.namespace != "aten":
         return None
@@ -48,7 +51,7 @@ def leaves_ai_cores(op, args, kwargs) -> str | None:
     return None
 
 
-def _sum_dtype(op, args, kwargs) -> torch.dtype:
+def _sum_dtype(op: OpOverload, args: Any, kwargs: dict) -> torch.dtype:
     """Torch widens a sum of integers to int64, unless it is told where the sum goes."""
     if dtype := kwargs.get("dtype"):
         return dtype

@@ -1,13 +1,15 @@
 """Puts the model in place of `torch.npu`, whose own calls need a driver."""
 
 import os
+from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from vllm_npu_spec.tools.sim import graphs, streams
 from vllm_npu_spec.tools.sim.errors import SimError, require
-from vllm_npu_spec.tools.sim.memory import MEMORY
+from vllm_npu_spec.tools.sim.memory import MEMORY, Memory
 from vllm_npu_spec.tools.sim.state import STATE
 
 _STREAMS = (
@@ -26,7 +28,7 @@ def device_count() -> int:
     return 8 if visible is None else len([word for word in visible.split(",") if word.strip()])
 
 
-def set_device(device):
+def set_device(device: Any) -> None:
     # The tensors' device is the CPU here, so any device type passes.
     index = device if isinstance(device, int) else torch.device(device).index or 0
     require(0 <= index < device_count(), f"no NPU {index}: {device_count()} are visible", SimError)
@@ -35,29 +37,29 @@ def set_device(device):
     STATE.device = index
 
 
-def get_device_name(device_name=None):
+def get_device_name(device_name: object = None) -> str:
     if device_name is None:  # given an index, the wheel's does not initialise the device
         STATE.require_device()
     return os.environ.get("NPU_SIM_CHIP", "Ascend910B3")
 
 
-def get_device_properties(device_name=None):
+def get_device_properties(device_name: object = None) -> SimpleNamespace:
     """The wheel's initialises the process's current device, even when it is given an index."""
     if STATE.device is None:
         set_device(0)
     return SimpleNamespace(name=get_device_name(), total_memory=MEMORY.total())
 
 
-def empty_cache():
+def empty_cache() -> None:
     """Nothing is cached. The wheel's does not initialise the device either."""
 
 
-def _once_set(function, before):
+def _once_set(function: Callable, before: object) -> Callable:
     """vLLM calls `torch.accelerator` in processes that never take a device."""
     return lambda *args, **kwargs: before if STATE.device is None else function()
 
 
-def memory_functions(memory) -> tuple[dict, dict]:
+def memory_functions(memory: Memory) -> tuple[dict, dict]:
     """What `torch.npu` and `torch.accelerator` answer from a model of the memory."""
     sizes = {
         "memory_allocated": memory.allocated,
@@ -102,5 +104,5 @@ def patch_torch() -> None:
         "empty_cache": empty_cache,
         "empty_host_cache": empty_cache,
     }
-    vars(torch.npu).update(npu)
+    vars(torch.get_device_module("npu")).update(npu)
     vars(torch.accelerator).update(accelerator)

@@ -9,6 +9,10 @@ import contextlib
 import itertools
 import os
 import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._ops import OpOverload
 
 from vllm_npu_spec.tools.sim import counters, streams, strict
 from vllm_npu_spec.tools.sim.errors import (
@@ -41,12 +45,14 @@ def _fixed_part(arguments: dict) -> dict:
 class Task:
     """The handle of one task group."""
 
-    def __init__(self, graph: "NPUGraph", gate: "ExternalEvent | None"):
+    def __init__(self, graph: "NPUGraph", gate: "ExternalEvent | None") -> None:
         self.graph, self.gate = graph, gate
-        self.op = self.arguments = self.fixed = None
+        self.op: Any = None
+        self.arguments: dict = {}
+        self.fixed: dict = {}
         self.updated_on: streams.Stream | None = None  # since the last replay
 
-    def capture(self, op, arguments: dict) -> None:
+    def capture(self, op: OpOverload, arguments: dict) -> None:
         alone = self.op is None and op.name() == _UPDATABLE
         require(alone, f"a task group holds attention's `.out` alone, not {op}", CaptureError)
         require(arguments["workspace"] is not None, "a task needs a workspace", CaptureError)
@@ -57,15 +63,15 @@ class Task:
 
 
 class _Update:
-    def __init__(self, task: Task, stream: streams.Stream):
+    def __init__(self, task: Task, stream: streams.Stream) -> None:
         self.task, self.stream, self.arguments = task, stream, None
 
-    def take(self, op, arguments: dict) -> None:
+    def take(self, op: OpOverload, arguments: dict) -> None:
         """The kernels hand a call over to this, instead of running it."""
         with _abandoning_on_error(self.task.graph):
             self._take(op, arguments)
 
-    def _take(self, op, arguments: dict) -> None:
+    def _take(self, op: OpOverload, arguments: dict) -> None:
         alone = self.arguments is None and op is self.task.op
         require(alone, f"an update holds one call of {self.task.op}, not {op}", UpdateError)
         current = streams.current_stream() is self.stream
@@ -78,24 +84,24 @@ class _Update:
 
 
 class ExternalEvent:
-    def __init__(self):
+    def __init__(self) -> None:
         STATE.require_device()
-        self.graph: NPUGraph | None = None
+        self.graph: Any = None  # the one that waits for it
         self.tasks: list[Task] = []
         self.recorded = False
 
-    def wait(self, stream=None):
+    def wait(self, stream: "streams.Stream | None" = None) -> None:
         graph = _capturing(stream, "ExternalEvent.wait")
         require(self.graph is None, "each wait needs an ExternalEvent of its own", CaptureError)
         require(graph.group is None, "an event is waited for inside a task group", CaptureError)
         self.graph = graph
         graph.events.append(self)
 
-    def reset(self, stream=None):
+    def reset(self, stream: "streams.Stream | None" = None) -> None:
         waited = _capturing(stream, "ExternalEvent.reset") is self.graph
         require(waited, "an ExternalEvent is reset before its wait", CaptureError)
 
-    def record(self, stream=None):
+    def record(self, stream: "streams.Stream | None" = None) -> None:
         stream = stream or streams.current_stream()
         with _abandoning_on_error(self.graph):
             require(STATE.capture is None, "an ExternalEvent is recorded in capture", CaptureError)
@@ -115,7 +121,7 @@ class ExternalEvent:
 
 
 class _Replay:
-    def __init__(self, graph: "NPUGraph"):
+    def __init__(self, graph: "NPUGraph") -> None:
         self.graph, self.stream = graph, streams.current_stream()
         self.tick = self.stream.launch()
         self.thread = threading.get_ident()
@@ -162,7 +168,7 @@ class _Replay:
 
 
 @contextlib.contextmanager
-def _abandoning_on_error(graph: "NPUGraph | None"):
+def _abandoning_on_error(graph: "NPUGraph | None") -> Iterator[None]:
     """After a report the step is dropped, so that the next one is judged by itself."""
     try:
         yield
@@ -192,19 +198,26 @@ def _capturing(stream: streams.Stream | None, what: str) -> "NPUGraph":
 
 
 class NPUGraph:
-    def __init__(self):
+    # Each is None until the capture sets it.
+    tape: Any
+    stream: Any
+    group: Any  # the task group that is open
+    last_replay: Any  # its stream and its place there
+    _pool: Any
+
+    def __init__(self) -> None:
         STATE.require_device()
         self.reset()
 
-    def reset(self):
+    def reset(self) -> None:
         self.tape = self.stream = self.group = self.last_replay = self._pool = None
         self.events: list[ExternalEvent] = []
         self.records = 0
 
-    def pool(self):
+    def pool(self) -> Any:
         return self._pool
 
-    def capture_begin(self, pool=None, capture_error_mode="global"):
+    def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
         stream = streams.current_stream()
         for broken, why in (
             (STATE.capture is not None, "another capture is under way"),
@@ -219,7 +232,7 @@ class NPUGraph:
         self._recording.enter_context(self._unfinished.recording())
         STATE.capture = self
 
-    def capture_end(self):
+    def capture_end(self) -> None:
         require(STATE.capture is self, "this graph is not being captured", CaptureError)
         self.stop_recording()
         require(self.group is None, "a task group is still open", CaptureError)
@@ -231,7 +244,7 @@ class NPUGraph:
         STATE.capture = None
         self._recording.close()
 
-    def _claim(self, op, args, kwargs):
+    def _claim(self, op: OpOverload, args: Any, kwargs: dict) -> Callable | None:
         _capturing(None, str(op))
         if self.group is None:
             return None
@@ -245,7 +258,7 @@ class NPUGraph:
             for task in event.tasks:
                 task.updated_on = None
 
-    def replay(self):
+    def replay(self) -> None:
         require(self.tape is not None, "replay() of a graph that was not captured", SimError)
         require(STATE.capture is None, "replay() in a capture", CaptureError)
         if STATE.pending:
@@ -260,8 +273,12 @@ class NPUGraph:
 
 @contextlib.contextmanager
 def graph(
-    npu_graph, pool=None, stream=None, auto_dispatch_capture=False, capture_error_mode="global"
-):
+    npu_graph: NPUGraph,
+    pool: Any = None,
+    stream: "streams.Stream | None" = None,
+    auto_dispatch_capture: bool = False,
+    capture_error_mode: str = "global",
+) -> Iterator[None]:
     require(not auto_dispatch_capture, "npu-sim does not model auto_dispatch_capture", SimError)
     streams.synchronize()
     with streams.stream(stream or streams.Stream()):
@@ -274,17 +291,17 @@ def graph(
         npu_graph.capture_end()
 
 
-def graph_pool_handle():
+def graph_pool_handle() -> tuple[int, int]:
     return 0, next(_pools)
 
 
-def graph_task_group_begin(stream):
+def graph_task_group_begin(stream: "streams.Stream") -> None:
     graph = _capturing(stream, "graph_task_group_begin")
     require(graph.group is None, "task groups do not nest", CaptureError)
     graph.group = Task(graph, graph.events[-1] if graph.events else None)
 
 
-def graph_task_group_end(stream):
+def graph_task_group_end(stream: "streams.Stream") -> Task:
     graph = _capturing(stream, "graph_task_group_end")
     task, graph.group = graph.group, None
     require(task and task.op, "a task group ends without an operator", CaptureError)
@@ -293,7 +310,7 @@ def graph_task_group_end(stream):
     return task
 
 
-def graph_task_update_begin(stream, handle):
+def graph_task_update_begin(stream: "streams.Stream", handle: Task) -> None:
     graph = handle.graph
     with _abandoning_on_error(graph):
         require(graph.tape is not None, "an update of a graph that was not captured", UpdateError)
@@ -301,7 +318,11 @@ def graph_task_update_begin(stream, handle):
         _require_not_blocked(stream)
         require(stream is not graph.stream, "an update on the capture stream", UpdateError)
         require(handle.gate, "race: no event holds this task back for its update", RaceError)
-        require(not handle.gate.recorded, "race: an update follows its event's record", RaceError)
+        require(
+            handle.gate and not handle.gate.recorded,
+            "race: an update follows its event's record",
+            RaceError,
+        )
         if graph.last_replay and not stream.comes_after(*graph.last_replay):
             raise RaceError(
                 "race: this update may overwrite a task that the previous replay has yet to run. "
@@ -310,7 +331,7 @@ def graph_task_update_begin(stream, handle):
         STATE.update = _Update(handle, stream)
 
 
-def graph_task_update_end(stream):
+def graph_task_update_end(stream: "streams.Stream") -> None:
     update, STATE.update = STATE.update, None
     with _abandoning_on_error(update and update.task.graph):
         require(update and update.stream is stream, "no update is open on this stream", UpdateError)

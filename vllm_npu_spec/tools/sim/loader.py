@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from importlib.machinery import PathFinder, SourceFileLoader
+from typing import Any
 
 from vllm_npu_spec.tools.sim.install import install
 
@@ -14,7 +15,7 @@ _BINDING = "vllm_npu_spec.devices.ascend.binding"
 
 
 class _WheelLoader(SourceFileLoader):
-    def exec_module(self, module):
+    def exec_module(self, module: Any) -> None:
         import torch  # noqa: F401  (one stand-in links to its libc10)
 
         for library in sorted(install()[1].glob("*.so")):
@@ -35,7 +36,7 @@ class _WheelLoader(SourceFileLoader):
 
 
 class _BindingLoader(SourceFileLoader):
-    def exec_module(self, module):
+    def exec_module(self, module: Any) -> None:
         super().exec_module(module)
         import torch
 
@@ -52,17 +53,17 @@ class _BindingLoader(SourceFileLoader):
 
 
 class _Finder:
-    def find_spec(self, name, path=None, target=None):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name in ("torch_npu", "torchnpugen"):
             path = [str(install()[0])]
         elif name != _BINDING:
             return None
         spec = PathFinder.find_spec(name, path)
         if spec and (loader := {"torch_npu": _WheelLoader, _BINDING: _BindingLoader}.get(name)):
-            spec.loader = loader(name, spec.origin)
+            spec.loader = loader(name, str(spec.origin))
         return spec
 
-    def find_distributions(self, context):
+    def find_distributions(self, context: Any) -> Any:
         """Answers by name only, so that no scan for entry points finds the wheel's."""
         if (context.name or "").lower().replace("_", "-") != "torch-npu":
             return []

@@ -28,7 +28,7 @@ def _live_storages() -> dict[int, torch.UntypedStorage]:
 
 
 class Memory:
-    def __init__(self):
+    def __init__(self) -> None:
         self._peak = 0
         self._older: dict[int, StorageWeakRef] = {}  # a weak reference keeps the id from reuse
 
@@ -38,27 +38,27 @@ class Memory:
     def total(self) -> int:
         return int(os.environ.get("NPU_SIM_MEMORY_MB", "2048")) << 20
 
-    def allocated(self, device=None) -> int:
+    def allocated(self, device: object = None) -> int:
         STATE.require_device()
         now = sum(s.nbytes() for key, s in _live_storages().items() if key not in self._older)
         self._peak = max(self._peak, now + STATE.largest_result)
         return now
 
-    def reserved(self, device=None) -> int:
+    def reserved(self, device: object = None) -> int:
         return self.allocated()
 
-    def peak(self, device=None) -> int:
+    def peak(self, device: object = None) -> int:
         self.allocated()
         return self._peak
 
-    def reset_peak(self, device=None) -> None:
+    def reset_peak(self, device: object = None) -> None:
         STATE.require_device()
         self._peak = STATE.largest_result = 0
 
-    def free_and_total(self, device=None) -> tuple[int, int]:
+    def free_and_total(self, device: object = None) -> tuple[int, int]:
         return max(self.total() - self.reserved(), 0), self.total()
 
-    def stats(self, device=None) -> dict[str, int]:
+    def stats(self, device: object = None) -> dict[str, int]:
         values = {"current": self.allocated(), "peak": self._peak}
         return {
             f"{kind}_bytes.all.{name}": value

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_npu_spec.tools.sim.errors import SimError, require
+from vllm_npu_spec.tools.sim.errors import SimError
 
 
 @dataclass
@@ -16,7 +16,8 @@ class State:
     largest_result: int = 0  # bytes that one kernel returned, since the peak was last reset
 
     def require_device(self) -> int:
-        require(self.device is not None, "the NPU is used before torch.npu.set_device", SimError)
+        if self.device is None:
+            raise SimError("the NPU is used before torch.npu.set_device")
         return self.device
 
 

@@ -8,6 +8,8 @@ has one too, which only the synchronising calls of `torch.npu` advance.
 import contextlib
 import threading
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -44,7 +46,7 @@ def _host_waits(clock: Clock) -> None:
 
 
 class Stream:
-    def __init__(self, device=None, priority=0, **kwargs):
+    def __init__(self, device: object = None, priority: int = 0, **kwargs: Any) -> None:
         STATE.require_device()
         self.device = torch.device("cpu")
         self.clock: Clock = {}
@@ -57,47 +59,49 @@ class Stream:
     def comes_after(self, stream: "Stream", tick: int) -> bool:
         return max(self.clock.get(stream, 0), _host.get(stream, 0)) >= tick
 
-    def wait_stream(self, stream):
+    def wait_stream(self, stream: "Stream") -> None:
         _merge(self.clock, stream.clock)
 
-    def wait_event(self, event):
+    def wait_event(self, event: "Event") -> None:
         event.wait(self)
 
-    def record_event(self, event=None):
+    def record_event(self, event: "Event | None" = None) -> "Event":
         event = event or Event()
         event.record(self)
         return event
 
-    def query(self):
+    def query(self) -> bool:
         return self.record_event().query()
 
-    def synchronize(self):
+    def synchronize(self) -> None:
         _host_waits(self.clock)
 
 
 class Event:
-    def __init__(self, enable_timing=False, blocking=False, interprocess=False):
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
         self._clock: Clock = {}
-        self._time = None
+        self._time = 0.0
         self._timed = enable_timing
 
-    def record(self, stream=None):
+    def record(self, stream: "Stream | None" = None) -> None:
         self._clock = dict((stream or current_stream()).clock)
         self._time = time.perf_counter()
 
-    def wait(self, stream=None):
+    def wait(self, stream: "Stream | None" = None) -> None:
         _merge((stream or current_stream()).clock, self._clock)
 
-    def query(self):
+    def query(self) -> bool:
         if _unfinished(self._clock):
             return False
         _host_waits(self._clock)
         return True
 
-    def synchronize(self):
+    def synchronize(self) -> None:
         _host_waits(self._clock)
 
-    def elapsed_time(self, end_event):
+    def elapsed_time(self, end_event: "Event") -> float:
         timed = all(event._timed and event._time for event in (self, end_event))
         require(timed, "elapsed_time needs two recorded events with enable_timing", SimError)
         return (end_event._time - self._time) * 1000
@@ -106,22 +110,22 @@ class Event:
 _default: list[Stream] = []
 
 
-def default_stream(device=None):
+def default_stream(device: object = None) -> Stream:
     if not _default:
         _default.append(Stream())
     return _default[0]
 
 
-def current_stream(device=None):
+def current_stream(device: object = None) -> Stream:
     return getattr(_thread, "stream", None) or default_stream()
 
 
-def set_stream(stream):
+def set_stream(stream: "Stream") -> None:
     _thread.stream = stream
 
 
 @contextlib.contextmanager
-def stream(stream):
+def stream(stream: "Stream") -> Iterator[None]:
     previous = current_stream()
     set_stream(stream or previous)
     try:
@@ -130,10 +134,10 @@ def stream(stream):
         set_stream(previous)
 
 
-def is_current_stream_capturing():
+def is_current_stream_capturing() -> bool:
     return STATE.capture is not None and STATE.capture.stream is current_stream()
 
 
-def synchronize(device=None):
+def synchronize(device: object = None) -> None:
     require(STATE.capture is None, "the host synchronises in a capture", CaptureError)
     _host_waits(_launched)

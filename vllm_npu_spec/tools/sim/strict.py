@@ -4,9 +4,11 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_npu_spec.tools.sim import counters
@@ -14,8 +16,9 @@ from vllm_npu_spec.tools.sim.errors import CaptureError, require
 from vllm_npu_spec.tools.sim.tensors import by_name, map_leaves, tensors_in, written_by
 
 # The dispatcher does not see these on CPU tensors, or cannot tell them from legal calls.
-HOST_READS = [(torch.Tensor, name) for name in ("item", "tolist", "numpy", "cpu")]
-HOST_DATA = [(torch, name) for name in ("tensor", "from_numpy", "frombuffer")]
+Functions = list[tuple[object, str]]
+HOST_READS: Functions = [(torch.Tensor, name) for name in ("item", "tolist", "numpy", "cpu")]
+HOST_DATA: Functions = [(torch, name) for name in ("tensor", "from_numpy", "frombuffer")]
 HOST_DATA += [(torch.Tensor, "new_tensor")]
 
 _SYNCING = {
@@ -33,12 +36,12 @@ _cleared: set[tuple] = set()
 
 
 @contextlib.contextmanager
-def watching(functions: list[tuple[object, str]], watcher: Callable) -> Iterator[None]:
+def watching(functions: Functions, watcher: Callable) -> Iterator[None]:
     """Calls `watcher(name, args)` before each call that this thread makes to the functions."""
     thread = threading.get_ident()
 
-    def watched(name, function):
-        def call(*args, **kwargs):
+    def watched(name: str, function: Callable) -> Callable:
+        def call(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:
                 watcher(name, args)
             return function(*args, **kwargs)
@@ -55,19 +58,19 @@ def watching(functions: list[tuple[object, str]], watcher: Callable) -> Iterator
         yield
 
 
-def refuse_float64(op, value) -> None:
+def refuse_float64(op: OpOverload, value: Any) -> None:
     for tensor in tensors_in(value):
         if tensor.dtype is torch.float64:
             raise CaptureError(f"{op} uses float64, which an NPU lacks")
 
 
-def check(op, args, kwargs) -> None:
+def check(op: OpOverload, args: Any, kwargs: dict) -> None:
     """Raises unless an NPU could run this aten call inside a graph."""
     counters.totals["aten_ops_checked"] += 1
     _check(op, args, kwargs)
 
 
-def _check(op, args, kwargs) -> None:
+def _check(op: OpOverload, args: Any, kwargs: dict) -> None:
     name, named = op._opname, by_name(op, args, kwargs)
     # A scalar is how Python spells `x[i] = 0`, which fills on the device.
     host_data = name == "lift_fresh" and args[0].dim() > 0
@@ -92,7 +95,7 @@ def _check(op, args, kwargs) -> None:
 
 
 @functools.cache
-def _has_kernel(op, key: DispatchKey) -> bool:
+def _has_kernel(op: OpOverload, key: DispatchKey) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
@@ -109,7 +112,9 @@ def _syncs(name: str, named: dict) -> bool:
 
 
 class _Parts(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: dict | None = None
+    ) -> Any:
         # C++ wraps scalars as tensors, and they arrive here unwrapped.
         args = [
             torch.as_tensor(arg)

@@ -6,11 +6,12 @@ not hold on to its intermediates.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -29,7 +30,7 @@ def _geometry(tensor: torch.Tensor) -> tuple:
 class _View:
     """A tensor in storage that the capture made."""
 
-    def __init__(self, tensor: torch.Tensor):
+    def __init__(self, tensor: torch.Tensor) -> None:
         self.storage = storage_id(tensor)
         self.geometry = _geometry(tensor)
 
@@ -47,8 +48,8 @@ class _Step:
     last_use_of: list[int] = field(default_factory=list)
 
 
-def _waited(op) -> Callable:
-    def run(*args, **kwargs):
+def _waited(op: OpOverload) -> Callable:
+    def run(*args: Any, **kwargs: Any) -> Any:
         result = op(*args, **kwargs)
         work = result[-1] if isinstance(result, tuple) else result
         if work is not None and (work := torch.distributed.Work.unbox(work)) is not None:
@@ -61,7 +62,7 @@ def _waited(op) -> Callable:
 class Tape(TorchDispatchMode):
     """`claim(op, args, kwargs)` may return a function that stands for the call in each replay."""
 
-    def __init__(self, claim: Callable):
+    def __init__(self, claim: Callable) -> None:
         super().__init__()
         self.written: set[int] = set()  # storages
         self._claim = claim
@@ -72,7 +73,7 @@ class Tape(TorchDispatchMode):
         self._in_operator = False
 
     @contextlib.contextmanager
-    def recording(self):
+    def recording(self) -> Iterator[None]:
         """Operators do run, for their shapes. Their effects are taken back at the end."""
         random_state = torch.get_rng_state()
         try:
@@ -91,7 +92,9 @@ class Tape(TorchDispatchMode):
         what = "a host read" if (torch.Tensor, name) in strict.HOST_READS else "host data"
         require(self._in_operator, f"{name}() in a capture: {what} is not replayed", CaptureError)
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: dict | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
@@ -108,7 +111,7 @@ class Tape(TorchDispatchMode):
         finally:
             self._in_operator = False
 
-    def _record(self, op, args, kwargs):
+    def _record(self, op: OpOverload, args: Any, kwargs: dict) -> Any:
         strict.refuse_float64(op, [args, kwargs])
         if op.namespace == "aten":
             strict.check(op, args, kwargs)
@@ -148,7 +151,7 @@ class Tape(TorchDispatchMode):
         self._steps.append(step)
         return result
 
-    def _hold(self, tensor: torch.Tensor):
+    def _hold(self, tensor: torch.Tensor) -> Any:
         return _View(tensor) if storage_id(tensor) in self._made else tensor.detach()
 
     def _settle(self) -> None:
@@ -159,10 +162,12 @@ class Tape(TorchDispatchMode):
         }
         self.written = (self.written - self._made.keys()) | kept.keys()
         for storage in kept.values():
-            storage.fill_(255)  # NaN or -1: a capture computes nothing
-        last_step = {}
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).fill_(
+                255
+            )  # NaN or -1: a capture computes nothing
+        last_step: dict[int, _Step] = {}
 
-        def place(view: _View):
+        def place(view: _View) -> Any:
             if view.storage in kept:
                 return view.on(kept[view.storage])
             last_step[view.storage] = step
@@ -171,8 +176,8 @@ class Tape(TorchDispatchMode):
         for step in self._steps:
             parts = [step.args, step.kwargs, step.results]
             step.args, step.kwargs, step.results = map_leaves(place, parts, _View)
-        for storage, step in last_step.items():
-            step.last_use_of.append(storage)
+        for key, step in last_step.items():
+            step.last_use_of.append(key)
 
     @torch.inference_mode()
     def play(self) -> None:

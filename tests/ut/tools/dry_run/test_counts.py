@@ -53,13 +53,18 @@ def test_index_fill_counts_the_whole_tensor(device):
 
 
 def test_zeroing_a_block_moves_only_its_pages(device):
-    from vllm_npu_spec.cache.declarations import Pages
+    from vllm_npu_spec.cache.declarations import PagedTensor, Pages
+    from vllm_npu_spec.cache.grouping import group_layers
     from vllm_npu_spec.cache.pool import Cache
     from vllm_npu_spec.devices import get_device
 
     get_device().open(0)
-    layer = SimpleNamespace(per_row={}, pages=Pages(2, {"key": 128, "value": 128}))
-    cache = Cache(get_device(), {"layer": layer}, 1, 128, torch.bfloat16)
+    layer = SimpleNamespace(
+        per_row={},
+        pages=Pages(tuple(PagedTensor(name, 2, 128, torch.bfloat16) for name in ("key", "value"))),
+    )
+    groupings = group_layers({"layer": layer.pages}, None)
+    cache = Cache(get_device(), {"layer": layer}, groupings, (1, 1), 128)
     cache.allocate(1000, 0)
     moved(device)
     cache.zero_blocks([7])

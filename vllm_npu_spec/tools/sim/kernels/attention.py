@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from vllm_npu_spec.tools.sim.kernels.registry import kernel, require_contiguous,
 _NAME = "npu_fused_infer_attention_score_v2"
 _MASK = 2048
 _ROWS_AT_ONCE = 256
+MaybeTensor = Tensor | Any  # or None, which `require` rules out where it matters
 _sound_masks: dict[int, StorageWeakRef] = {}
 
 
@@ -28,12 +30,12 @@ class Attention:
     query: Tensor  # [T, N, D]
     key: Tensor  # [S, Nkv, D]; paged, [blocks, block, Nkv * D] or [blocks, Nkv, block, D]
     value: Tensor
-    query_rope: Tensor | None
-    key_rope: Tensor | None
-    atten_mask: Tensor | None
+    query_rope: MaybeTensor
+    key_rope: MaybeTensor
+    atten_mask: MaybeTensor
     actual_seq_qlen: list[int]  # cumulative
     actual_seq_kvlen: list[int]  # per request when paged, else cumulative
-    block_table: Tensor | None
+    block_table: MaybeTensor
     num_query_heads: int
     num_key_value_heads: int
     softmax_scale: float
@@ -44,7 +46,7 @@ class Attention:
     block_size: int
     return_softmax_lse: bool
 
-    def __post_init__(self):
+    def __post_init__(self) -> None:
         require(self.input_layout in ("TND", "TND_NTD"), "npu-sim models only TND and TND_NTD")
         self.paged = self.block_table is not None
         self.kv_heads = self.num_key_value_heads or self.num_query_heads
@@ -72,7 +74,7 @@ class Attention:
         )
         return tensor.transpose(1, 2)
 
-    def _check_tensors(self):
+    def _check_tensors(self) -> None:
         names = ("query", "key", "value", "query_rope", "key_rope")
         tensors = {name: t for name in names if (t := getattr(self, name)) is not None}
         require_floats(*tensors.values())
@@ -98,7 +100,7 @@ class Attention:
             fits &= self.key_ropes.shape == (*self.keys.shape[:-1], 64)
             require(fits, "a rope input needs the shape of its query or key, with D = 64")
 
-    def _check_head_sizes(self):
+    def _check_head_sizes(self) -> None:
         heads, sizes = self.num_query_heads, (self.query.shape[-1], self.values.shape[-1])
         self.latent = self.rope and sizes == (512, 512)
         if self.latent:
@@ -116,7 +118,7 @@ class Attention:
         require(allowed, f"head size {sizes[0]} with value size {sizes[1]} is not supported")
         require(not self.paged or sizes[0] == sizes[1], "paged key and value need one shape")
 
-    def _check_lengths(self):
+    def _check_lengths(self) -> None:
         ends, kv = self.actual_seq_qlen, self.actual_seq_kvlen
         require(ends and kv, "TND needs actual_seq_qlen and actual_seq_kvlen")
         require(len(ends) == len(kv), "the two length lists differ in length")
@@ -129,7 +131,7 @@ class Attention:
         require(max(self.q_lens) > 1 or max(self.kv_lens) <= 262144, "KV length is over 262144")
         require(not self.latent or max(self.q_lens) <= 16, "MLA decode takes at most 16 rows each")
 
-    def _check_mask(self):
+    def _check_mask(self) -> None:
         mode, mask = self.sparse_mode, self.atten_mask
         require(mode in (0, 3, 4), "npu-sim models only sparse_mode 0, 3 and 4")
         if mode == 0:
@@ -149,7 +151,7 @@ class Attention:
         if size == _MASK:
             _sound_masks[storage._cdata] = StorageWeakRef(storage)
 
-    def _check_pages(self):
+    def _check_pages(self) -> None:
         table, block, most = self.block_table, self.block_size, 1024 if self.rope else 128
         require(block % 16 == 0 < block <= most, f"block_size must be a multiple of 16 to {most}")
         require(table.dtype == torch.int32 and table.dim() == 2, "block_table must be int32 [B, M]")
@@ -229,18 +231,20 @@ class Attention:
 
 
 @kernel(_NAME, parameters_of=Attention)
-def attend(**arguments):
+def attend(**arguments: Any) -> tuple[Tensor, Tensor]:
     return Attention(**arguments).compute()
 
 
 @kernel(f"_{_NAME}_get_max_workspace", parameters_of=Attention)
-def max_workspace(**arguments):
+def max_workspace(**arguments: Any) -> Tensor:
     call = Attention(**arguments)
     return call.query.new_empty(call.workspace_size())
 
 
 @kernel(f"{_NAME}.out", parameters_of=Attention)
-def attend_into(workspace, out, **arguments):
+def attend_into(
+    workspace: Tensor | None, out: list[Tensor], **arguments: Any
+) -> tuple[Tensor, ...]:
     call = Attention(**arguments)
     if workspace is not None:
         require(workspace.storage_offset() == 0, "the workspace must start its storage")

@@ -1,6 +1,9 @@
 """The gated delta rule, token by token."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from vllm_npu_spec.tools.sim.errors import LimitError, require
 from vllm_npu_spec.tools.sim.kernels.registry import kernel, require_contiguous
@@ -9,7 +12,16 @@ from vllm_npu_spec.tools.sim.state import STATE
 MOST_TOKENS, MOST_HEADS, MOST_SIZE = 8, 256, 512
 
 
-def _check(query, key, value, state, beta, g, lens, scale):
+def _check(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Tensor,
+    beta: Tensor,
+    g: Tensor | None,
+    lens: Tensor,
+    scale: float,
+) -> None:
     given = all(x is not None for x in (state, beta, lens, scale))
     require(given, "needs a state, beta, actual_seq_lengths and scale")
     dtypes = {x.dtype for x in (query, key, value, state, beta)}
@@ -27,20 +39,30 @@ def _check(query, key, value, state, beta, g, lens, scale):
     require((lens.dtype, lens.dim()) == (torch.int32, 1), "actual_seq_lengths must be int32 [B]")
 
 
-def _requests(lens, tokens):
-    lens = lens.tolist()
-    require(min(lens) >= 1 and sum(lens) == tokens, "the lengths must be positive and add up to T")
-    return [part.tolist() for part in torch.arange(tokens).split(lens)]
+def _requests(lens: Tensor, tokens: int) -> list[list[int]]:
+    sizes = lens.tolist()
+    require(
+        min(sizes) >= 1 and sum(sizes) == tokens, "the lengths must be positive and add up to T"
+    )
+    return [part.tolist() for part in torch.arange(tokens).split(sizes)]
 
 
-def _stepper(query, key, value, beta, g, scale, output):
+def _stepper(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    beta: Tensor,
+    g: Tensor | None,
+    scale: float,
+    output: Tensor,
+) -> Callable:
     """A function that takes a state [Nv, Dv, Dk] past one token, and fills in its output."""
     group = value.shape[1] // key.shape[1]
     query, key = (x.float().repeat_interleave(group, 1)[..., None] for x in (query, key))
     value, beta = value.float()[..., None], beta.float()[..., None, None]
     alpha = torch.ones_like(beta) if g is None else g.exp()[..., None, None]
 
-    def step(state, t):
+    def step(state: Tensor, t: int) -> Tensor:
         state = state * alpha[t]
         state = torch.baddbmm(state, beta[t] * (value[t] - state @ key[t]), key[t].mT)
         output[t] = (state @ query[t])[..., 0] * scale
@@ -51,9 +73,17 @@ def _stepper(query, key, value, beta, g, scale, output):
 
 @kernel("npu_recurrent_gated_delta_rule")
 def recurrent_gated_delta_rule(
-    query, key, value, state, beta, scale, actual_seq_lengths, ssm_state_indices,
-    num_accepted_tokens, g,
-):  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Tensor,
+    beta: Tensor,
+    scale: float,
+    actual_seq_lengths: Tensor,
+    ssm_state_indices: Tensor,
+    num_accepted_tokens: Tensor | None,
+    g: Tensor | None,
+) -> Tensor:
     """Which places it reads and writes is from the kernel's source, as the page leaves it open.
 
     Of several writes to one place the last stands here. On a card, any may.
@@ -70,18 +100,27 @@ def recurrent_gated_delta_rule(
     output = value.new_zeros(value.shape)
     if STATE.capture or value.is_meta:
         return output
-    places, step = places.tolist(), _stepper(query, key, value, beta, g, scale, output)
-    require(min(places) >= 0 and max(places) < len(state), "a state index is out of range")
+    ids, step = places.tolist(), _stepper(query, key, value, beta, g, scale, output)
+    require(min(ids) >= 0 and max(ids) < len(state), "a state index is out of range")
     counts = [1] * len(lens) if accepted is None else accepted.tolist()
     for tokens, count in zip(_requests(lens, len(value)), counts, strict=True):
         require(len(tokens) <= MOST_TOKENS, f"a request has at most {MOST_TOKENS} tokens")
         require(1 <= count <= len(tokens), "num_accepted_tokens must be from 1 to the length")
-        current = state[places[tokens[count - 1]]].float()
+        current = state[ids[tokens[count - 1]]].float()
         for t in tokens:
-            state[places[t]] = current = step(current, t)
+            state[ids[t]] = current = step(current, t)
     return output
 
 
 @kernel("npu_chunk_gated_delta_rule")
-def chunk_gated_delta_rule(query, key, value, beta, initial_state, actual_seq_lengths, scale, g):
+def chunk_gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    beta: Tensor,
+    initial_state: Tensor,
+    actual_seq_lengths: Tensor,
+    scale: float,
+    g: Tensor | None,
+) -> None:
     raise LimitError("CANN 9.1's source does not show it for Atlas A2 or A3; use plain operators")

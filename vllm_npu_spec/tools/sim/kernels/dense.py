@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from vllm_npu_spec.tools.sim.errors import require
 from vllm_npu_spec.tools.sim.kernels.registry import kernel, require_contiguous, require_floats
@@ -11,7 +12,14 @@ _INDICES = (torch.int32, torch.int64)
 
 
 @kernel("npu_scatter_pa_kv_cache")
-def scatter_kv(key, value, key_cache, value_cache, slot_mapping, cache_mode):
+def scatter_kv(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    cache_mode: str,
+) -> None:
     require(cache_mode in ("Norm", None), f"cache_mode {cache_mode} is another layout than Norm")
     require_floats(key, value, key_cache, value_cache)
     require_contiguous(
@@ -34,7 +42,9 @@ def scatter_kv(key, value, key_cache, value_cache, slot_mapping, cache_mode):
         cache.flatten(0, 1).index_copy_(0, slot_mapping[kept].long(), new[kept])
 
 
-def normalise(x, gamma, epsilon, dtype):
+def normalise(
+    x: Tensor, gamma: Tensor, epsilon: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     require(
         gamma.dim() and x.shape[-gamma.dim() :] == gamma.shape, "gamma must match the last dims"
     )
@@ -43,14 +53,14 @@ def normalise(x, gamma, epsilon, dtype):
 
 
 @kernel("npu_rms_norm")
-def rms_norm(input, gamma, epsilon):
+def rms_norm(input: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     require_floats(input)
     require(gamma.dtype in (input.dtype, torch.float32), "gamma needs x's dtype or float32")
     return normalise(input.float(), gamma, epsilon, input.dtype)
 
 
 @kernel("npu_add_rms_norm")
-def add_rms_norm(x1, x2, gamma, epsilon):
+def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
     require_floats(x1, x2, gamma)
     require(x1.shape == x2.shape, "x1 and x2 must have one shape")
     require(x1.numel(), "takes no empty tensors")
@@ -59,7 +69,7 @@ def add_rms_norm(x1, x2, gamma, epsilon):
 
 
 @kernel("npu_swiglu")
-def swiglu(input, dim):
+def swiglu(input: Tensor, dim: int) -> Tensor:
     require_floats(input)
     require(input.numel(), "takes no empty tensors")
     require(input.shape[dim] % 2 == 0, "the split dimension must be even")
@@ -68,7 +78,15 @@ def swiglu(input, dim):
 
 
 @kernel("npu_mrope")
-def mrope(positions, query, key, cos_sin_cache, head_size, mrope_section, rotary_mode):
+def mrope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    mrope_section: list[int] | None,
+    rotary_mode: str,
+) -> tuple[Tensor, ...] | None:
     require(mrope_section in (None, [0, 0, 0]), "npu-sim models only plain rope, section [0, 0, 0]")
     require(rotary_mode in ("half", "interleave"), "rotary_mode must be half or interleave")
     require_floats(query, key, cos_sin_cache)
@@ -90,7 +108,7 @@ def mrope(positions, query, key, cos_sin_cache, head_size, mrope_section, rotary
     else:
         first, second = slice(0, rot, 2), slice(1, rot, 2)
 
-    def rotate(x):
+    def rotate(x: Tensor) -> Tensor:
         heads = x.unflatten(1, (-1, head_size))
         a, b = heads[..., first], heads[..., second]
         out = heads.clone(memory_format=torch.contiguous_format)

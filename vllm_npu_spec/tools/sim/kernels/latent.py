@@ -1,6 +1,7 @@
 """The fused operators around MLA: its rope, its cache write, its matmuls by head, and the merge."""
 
 import torch
+from torch import Tensor
 
 from vllm_npu_spec.tools.sim.errors import require
 from vllm_npu_spec.tools.sim.kernels.dense import normalise
@@ -10,13 +11,13 @@ from vllm_npu_spec.tools.sim.state import STATE
 _LATENT, _ROTARY = 512, 64
 
 
-def _rotate(x, cos, sin):
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     even, odd = x[..., 0::2].float(), x[..., 1::2].float()
     return (torch.cat([even, odd], -1) * cos + torch.cat([-odd, even], -1) * sin).to(x.dtype)
 
 
 @kernel("npu_interleave_rope")
-def interleave_rope(x, cos, sin):
+def interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     require_floats(x, cos, sin)
     require_contiguous(x=x, cos=cos, sin=sin)
     require(x.dim() == 4 and x.shape[3] == _ROTARY, "x must be [B, N, S, 64]")
@@ -28,7 +29,17 @@ def interleave_rope(x, cos, sin):
 
 
 @kernel("npu_kv_rmsnorm_rope_cache")
-def kv_rmsnorm_rope_cache(kv, gamma, cos, sin, index, k_cache, ckv_cache, epsilon, cache_mode):
+def kv_rmsnorm_rope_cache(
+    kv: Tensor,
+    gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    index: Tensor,
+    k_cache: Tensor,
+    ckv_cache: Tensor,
+    epsilon: float,
+    cache_mode: str,
+) -> tuple[Tensor, ...]:
     """The range of `index`, from -1, is that of CANN's page on aclnnKvRmsNormRopeCache."""
     require(cache_mode in ("PA", "PA_BNSD"), "npu-sim models only the cache modes PA and PA_BNSD")
     require_floats(kv, gamma, cos, sin, k_cache, ckv_cache)
@@ -57,7 +68,13 @@ def kv_rmsnorm_rope_cache(kv, gamma, cos, sin, index, k_cache, ckv_cache, epsilo
 
 
 @kernel("npu_transpose_batchmatmul")
-def transpose_batchmatmul(input, weight, perm_x1, perm_x2, perm_y):
+def transpose_batchmatmul(
+    input: Tensor,
+    weight: Tensor,
+    perm_x1: list[int] | None,
+    perm_x2: list[int] | None,
+    perm_y: list[int] | None,
+) -> Tensor:
     require_floats(input, weight)
     require(input.dim() == weight.dim() == 3, "takes tensors of three dimensions")
     require(perm_x1 in (None, [0, 1, 2], [1, 0, 2]), "perm_x1 must be [0, 1, 2] or [1, 0, 2]")
@@ -72,7 +89,9 @@ def transpose_batchmatmul(input, weight, perm_x1, perm_x2, perm_y):
 
 
 @kernel("npu_attention_update")
-def attention_update(lse, local_out, update_type):
+def attention_update(
+    lse: list[Tensor], local_out: list[Tensor], update_type: int
+) -> tuple[Tensor, Tensor]:
     """No page says what the +inf of a part without keys does. Here it gives NaN."""
     require(1 <= len(lse) == len(local_out) <= 16, "takes 1 to 16 parts, each with its lse")
     require(update_type in (0, 1), "update_type must be 0 or 1")

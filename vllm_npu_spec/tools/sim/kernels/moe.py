@@ -1,9 +1,11 @@
 """Expert routing and the grouped matmul. Rows that the device leaves unwritten are NaN."""
 
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from vllm_npu_spec.tools.sim.errors import require
 from vllm_npu_spec.tools.sim.kernels.quant import DTYPES, dynamic_quant, int8_product
@@ -15,17 +17,17 @@ from vllm_npu_spec.tools.sim.kernels.registry import (
 )
 
 
-def _top(scores, k):
+def _top(scores: Tensor, k: int) -> Tensor:
     """Ties go to the lower index."""
     return scores.sort(dim=-1, descending=True, stable=True).indices[..., :k]
 
 
-def _garbage(like, *shape):
+def _garbage(like: Tensor, *shape: int) -> Tensor:
     return like.new_full(shape, torch.nan if like.is_floating_point() else 127)
 
 
 @kernel("npu_moe_gating_top_k_softmax")
-def gating_top_k_softmax(x, k):
+def gating_top_k_softmax(x: Tensor, k: int) -> tuple[Tensor, ...]:
     require_floats(x)
     require(x.dim() == 2, "npu-sim models only x [T, E]")
     require(0 < k <= min(x.shape[1], 1024), "k must be from 1 to the experts, at most 1024")
@@ -37,18 +39,18 @@ def gating_top_k_softmax(x, k):
 
 @kernel("npu_moe_gating_top_k")
 def gating_top_k(
-    x,
-    k,
-    bias,
-    k_group,
-    group_count,
-    group_select_mode,
-    renorm,
-    norm_type,
-    out_flag,
-    routed_scaling_factor,
-    eps,
-):
+    x: Tensor,
+    k: int,
+    bias: Tensor | None,
+    k_group: int,
+    group_count: int,
+    group_select_mode: int,
+    renorm: int,
+    norm_type: int,
+    out_flag: bool,
+    routed_scaling_factor: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
     require_floats(x, *([] if bias is None else [bias]))
     require(x.dim() == 2 and x.shape[1] <= 2048, "x must be [T, E] with at most 2048 experts")
     require(bias is None or bias.shape == x.shape[1:], "bias must be [E]")
@@ -74,16 +76,16 @@ def gating_top_k(
 
 @kernel("npu_moe_init_routing_v2")
 def init_routing(
-    x,
-    expert_idx,
-    scale,
-    active_num,
-    expert_num,
-    expert_tokens_num_type,
-    expert_tokens_num_flag,
-    quant_mode,
-    active_expert_range,
-):
+    x: Tensor,
+    expert_idx: Tensor,
+    scale: Tensor | None,
+    active_num: int,
+    expert_num: int,
+    expert_tokens_num_type: int,
+    expert_tokens_num_flag: bool,
+    quant_mode: int,
+    active_expert_range: list[int] | None,
+) -> tuple[Tensor, ...] | None:
     require(x.dim() == 2 and x.dtype in (*FLOATS, torch.int8), "x must be [T, H], float or int8")
     fits = expert_idx.dtype == torch.int32 and expert_idx.dim() == 2 and len(expert_idx) == len(x)
     require(fits, "expert_idx must be int32 [T, k]")
@@ -118,12 +120,14 @@ def init_routing(
     return rows, row_idx, counts, scales
 
 
-def _only(tensors, name):
+def _only(tensors: list[Tensor] | None, name: str) -> Any:
     require(not tensors or len(tensors) == 1, f"npu-sim models only one tensor in {name}")
     return tensors[0] if tensors else None
 
 
-def _group_bounds(group_list, group_list_type, groups, rows):
+def _group_bounds(
+    group_list: Tensor, group_list_type: int, groups: int, rows: int
+) -> list[tuple[int, int]]:
     fewest = 2 if group_list_type else 1
     require(fewest <= groups <= 1024, "takes 2 to 1024 groups, or one as a running sum")
     fits = group_list is not None and (group_list.dtype, group_list.shape) == (
@@ -141,7 +145,7 @@ def _group_bounds(group_list, group_list_type, groups, rows):
     return bounds
 
 
-def _check_int4(x, weight, scale, correction):
+def _check_int4(x: Tensor, weight: Tensor, scale: Tensor, correction: Tensor) -> None:
     """CANN's A8W4. A scale for each channel, and K in 64s, are from its source and its users."""
     experts, k, n = len(weight), weight.shape[1], weight.shape[2] * 8
     require(x.dtype == torch.int8, "int4 weights, eight in an int32, need an int8 x")
@@ -154,7 +158,7 @@ def _check_int4(x, weight, scale, correction):
     require(fits and correction.shape == (experts, n), "int4 weights need a float32 bias [E, N]")
 
 
-def _int4_product(x, weight, scale, correction):
+def _int4_product(x: Tensor, weight: Tensor, scale: Tensor, correction: Tensor) -> Tensor:
     """As documented: ((x - 8) @ weight) * scale + bias, for one group."""
     fields = (weight[..., None] >> torch.arange(0, 32, 4)) & 15
     values = (fields - 16 * (fields > 7)).flatten(1)
@@ -164,17 +168,17 @@ def _int4_product(x, weight, scale, correction):
 
 @kernel("npu_grouped_matmul")
 def grouped_matmul(
-    x,
-    weight,
-    bias,
-    scale,
-    per_token_scale,
-    group_list,
-    split_item,
-    group_type,
-    group_list_type,
-    output_dtype,
-):
+    x: Any,
+    weight: Any,
+    bias: Any,
+    scale: Any,
+    per_token_scale: Any,
+    group_list: Tensor,
+    split_item: int,
+    group_type: int,
+    group_list_type: int,
+    output_dtype: int | None,
+) -> list[Tensor] | None:
     require(
         group_type != -1,
         "separate products run in tiles of 256 columns with no split of K, which leaves cores "
@@ -228,8 +232,14 @@ def grouped_matmul(
 
 @kernel("npu_grouped_matmul_swiglu_quant_v2")
 def grouped_matmul_swiglu_quant(
-    x, weight, weight_scale, x_scale, group_list, weight_assist_matrix, group_list_type
-):
+    x: Tensor,
+    weight: Any,
+    weight_scale: Any,
+    x_scale: Tensor,
+    group_list: Tensor,
+    weight_assist_matrix: Any,
+    group_list_type: int,
+) -> tuple[Tensor, Tensor]:
     weight, weight_scale = _only(weight, "weight"), _only(weight_scale, "weight_scale")
     require(
         weight.dtype != torch.int32,
@@ -257,7 +267,9 @@ def grouped_matmul_swiglu_quant(
 
 
 @kernel("npu_moe_token_unpermute")
-def token_unpermute(permuted_tokens, sorted_indices, probs):
+def token_unpermute(
+    permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None
+) -> Tensor | None:
     """A row of weight zero is not read. That is from the kernel's source; no page says so."""
     require_floats(permuted_tokens)
     require(permuted_tokens.dim() == 2, "permuted_tokens must be [T * k, H]")

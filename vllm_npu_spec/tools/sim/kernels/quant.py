@@ -1,6 +1,7 @@
 """Int8 quantization, its matmul, and the weight format."""
 
 import torch
+from torch import Tensor
 
 from vllm_npu_spec.tools.sim.errors import require
 from vllm_npu_spec.tools.sim.kernels.dense import normalise
@@ -11,17 +12,17 @@ DTYPES = {1: torch.int8, 5: torch.float16, 6: torch.float32, 12: torch.qint8, 15
 _ND, _FRACTAL_NZ = 2, 29
 
 
-def _to_int8(x):
+def _to_int8(x: Tensor) -> Tensor:
     return x.round().clamp(-128, 127).to(torch.int8).contiguous()
 
 
-def int8_product(x, weight):
+def int8_product(x: Tensor, weight: Tensor) -> Tensor:
     """Float64 holds the int32 accumulator exactly."""
     return x.double() @ weight.double()
 
 
 @kernel("npu_dynamic_quant")
-def dynamic_quant(input, dst_type):
+def dynamic_quant(input: Tensor, dst_type: int | None) -> tuple[Tensor, Tensor]:
     require(dst_type is None or DTYPES.get(dst_type) == torch.int8, "npu-sim models only int8")
     require_floats(input)
     require(input.dim() > 1, "the input needs at least two dimensions")
@@ -30,7 +31,9 @@ def dynamic_quant(input, dst_type):
 
 
 @kernel("npu_quantize")
-def quantize(input, scales, zero_points, dtype, axis, div_mode):
+def quantize(
+    input: Tensor, scales: Tensor, zero_points: Tensor | None, dtype: int, axis: int, div_mode: bool
+) -> Tensor:
     require(DTYPES.get(dtype) == torch.qint8, "dtype must be torch.qint8, which gives int8")
     require_floats(input)
     require(-input.dim() <= axis < input.dim(), "axis is out of range")
@@ -46,7 +49,9 @@ def quantize(input, scales, zero_points, dtype, axis, div_mode):
     return _to_int8((x if zero_points is None else x + zero_points).movedim(-1, axis))
 
 
-def _add_and_normalise(x1, x2, gamma, epsilon):
+def _add_and_normalise(
+    x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
     """The norm in float32, and the sum."""
     require_floats(x1, x2, gamma)
     require(x1.shape == x2.shape, "x1 and x2 must have one shape")
@@ -57,7 +62,14 @@ def _add_and_normalise(x1, x2, gamma, epsilon):
 
 
 @kernel("npu_add_rms_norm_quant")
-def add_rms_norm_quant(x1, x2, gamma, scales1, zero_points1, epsilon):
+def add_rms_norm_quant(
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    scales1: Tensor,
+    zero_points1: Tensor | None,
+    epsilon: float,
+) -> tuple[Tensor, ...]:
     normed, total = _add_and_normalise(x1, x2, gamma, epsilon)
     dtypes = (x1.dtype,) * 2 if x1.dtype == torch.bfloat16 else (torch.float32, torch.int32)
     for name, vector, dtype in zip(
@@ -70,7 +82,9 @@ def add_rms_norm_quant(x1, x2, gamma, scales1, zero_points1, epsilon):
 
 
 @kernel("npu_add_rms_norm_dynamic_quant")
-def add_rms_norm_dynamic_quant(x1, x2, gamma, epsilon, output_mask):
+def add_rms_norm_dynamic_quant(
+    x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float, output_mask: list[bool] | None
+) -> tuple[Tensor, ...]:
     require(output_mask in (None, [True, False]), "npu-sim models only the first output")
     require(x1.dim() > 1, "x1 needs at least two dimensions")
     normed, total = _add_and_normalise(x1, x2, gamma, epsilon)
@@ -79,7 +93,14 @@ def add_rms_norm_dynamic_quant(x1, x2, gamma, epsilon, output_mask):
 
 
 @kernel("npu_quant_matmul")
-def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
+def quant_matmul(
+    x1: Tensor,
+    x2: Tensor,
+    scale: Tensor,
+    pertoken_scale: Tensor | None,
+    bias: Tensor | None,
+    output_dtype: int | None,
+) -> Tensor:
     require(x1.dtype == x2.dtype == torch.int8, "x1 and x2 must be int8")
     require(2 <= x1.dim() <= 6 and x2.dim() == 2, "needs x1 [..., M, K] and x2 [K, N]")
     require(x1.shape[-1] == len(x2), "x1 and x2 differ in K")
@@ -96,7 +117,8 @@ def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
         fits = pertoken_scale.dtype == torch.float32 and pertoken_scale.shape == (x1.shape[-2],)
         require(fits, "pertoken_scale must be float32 [M]")
         factor = factor * pertoken_scale[:, None]
-    before = after = 0
+    before: Tensor | int = 0
+    after: Tensor | int = 0
     if bias is not None:
         require(bias.shape == x2.shape[1:], "bias must be [N]")
         if bias.dtype == torch.int32:
@@ -111,11 +133,11 @@ def quant_matmul(x1, x2, scale, pertoken_scale, bias, output_dtype):
 
 
 @kernel("npu_format_cast")
-def format_cast(input, acl_format):
+def format_cast(input: Tensor, acl_format: int) -> Tensor:
     """The layout is invisible from Python, so this is a copy."""
     require(acl_format in (_ND, _FRACTAL_NZ), "npu-sim models only ND (2) and FRACTAL_NZ (29)")
     if acl_format == _FRACTAL_NZ:
-        allowed = torch.npu.config.allow_internal_format
+        allowed = torch.npu.config.allow_internal_format  # type: ignore[attr-defined]
         require(allowed, "FRACTAL_NZ needs torch.npu.config.allow_internal_format = True")
         require(input.dim() >= 2, "FRACTAL_NZ needs a matrix")
     return input.clone(memory_format=torch.contiguous_format)

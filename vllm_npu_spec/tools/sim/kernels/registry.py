@@ -6,8 +6,10 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from vllm_npu_spec.tools.sim import counters
 from vllm_npu_spec.tools.sim.errors import LimitError, SimError, require
@@ -22,12 +24,12 @@ _models: dict[object, Callable[[dict], object]] = {}
 
 
 @functools.cache
-def _defaults(op) -> dict:
+def _defaults(op: OpOverload) -> dict:
     specs = op._schema.arguments
     return {spec.name: spec.default_value for spec in specs if spec.has_default_value()}
 
 
-def complete(op, args, kwargs) -> dict:
+def complete(op: OpOverload, args: Any, kwargs: dict) -> dict:
     return _defaults(op) | by_name(op, args, kwargs)
 
 
@@ -42,7 +44,7 @@ def require_contiguous(**tensors: torch.Tensor | None) -> None:
         require(tensor is None or tensor.is_contiguous(), f"{name} must be contiguous")
 
 
-def check_limits(op, args, kwargs):
+def check_limits(op: OpOverload, args: Any, kwargs: dict) -> Any:
     """Runs the kernel on meta tensors. One that needs values returns None after its limits."""
     require(op in _models, f"npu-sim has no model of {op}")
     return _models[op](by_name(op, args, kwargs))
@@ -62,7 +64,7 @@ def kernel(name: str, parameters_of: Callable | None = None) -> Callable:
             for parameter in inspect.signature(source).parameters
         }
 
-        def model(passed: dict):
+        def model(passed: dict) -> Any:
             for key in passed.keys() - modelled:
                 same = not torch.is_tensor(passed[key]) and passed[key] == defaults[key]
                 require(same, f"{name}: npu-sim does not model {key}")
@@ -73,7 +75,7 @@ def kernel(name: str, parameters_of: Callable | None = None) -> Callable:
             except LimitError as error:
                 raise LimitError(f"{name}: {error}") from None
 
-        def call(*args, **kwargs):
+        def call(*args: Any, **kwargs: Any) -> Any:
             STATE.require_device()
             passed = by_name(op, args, kwargs)
             if STATE.update:
@@ -94,7 +96,7 @@ def kernel(name: str, parameters_of: Callable | None = None) -> Callable:
     return register
 
 
-def _account(name: str, result) -> None:
+def _account(name: str, result: Any) -> None:
     counters.calls[name] += 1
     STATE.largest_result = max(STATE.largest_result, sum(t.nbytes for t in tensors_in(result)))
     if "attention" in name and not STATE.replaying:

@@ -3,7 +3,10 @@
 The documents do not say what marks an unused place in a selection. Both kernels' source has -1.
 """
 
+from collections.abc import Iterator
+
 import torch
+from torch import Tensor
 
 from vllm_npu_spec.tools.sim.errors import require
 from vllm_npu_spec.tools.sim.kernels.registry import kernel, require_contiguous, require_floats
@@ -13,7 +16,15 @@ _UNUSED = -1
 _COUNTS = {*range(1, 2049), *range(3072, 8193, 1024)}
 
 
-def _check_paging(query, key, query_ends, kv_lens, table, layouts, sparse_mode):
+def _check_paging(
+    query: Tensor,
+    key: Tensor,
+    query_ends: Tensor,
+    kv_lens: Tensor,
+    table: Tensor,
+    layouts: tuple[str, str],
+    sparse_mode: int,
+) -> None:
     require(layouts == ("TND", "PA_BSND"), "npu-sim models only TND queries over PA_BSND keys")
     require(sparse_mode in (0, 3), "sparse_mode must be 0 or 3")
     require(query.dim() == 3 and query.numel(), "query must be [T, N, D], and not empty")
@@ -30,7 +41,9 @@ def _check_paging(query, key, query_ends, kv_lens, table, layouts, sparse_mode):
         require(fits, f"{name} must be int32, with one row for each request")
 
 
-def _requests(query, key, query_ends, kv_lens, table, sparse_mode):
+def _requests(
+    query: Tensor, key: Tensor, query_ends: Tensor, kv_lens: Tensor, table: Tensor, sparse_mode: int
+) -> Iterator[tuple]:
     """Each request's tokens, its cache slots, and how many of those each token may see."""
     ends, (blocks, size) = query_ends.tolist(), key.shape[:2]
     require(ends == sorted(ends) and ends[0] >= 0, "query lengths must be running sums")
@@ -47,17 +60,17 @@ def _requests(query, key, query_ends, kv_lens, table, sparse_mode):
 
 @kernel("npu_lightning_indexer")
 def lightning_indexer(
-    query,
-    key,
-    weights,
-    actual_seq_lengths_query,
-    actual_seq_lengths_key,
-    block_table,
-    layout_query,
-    layout_key,
-    sparse_count,
-    sparse_mode,
-):
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_key: Tensor,
+    block_table: Tensor,
+    layout_query: str,
+    layout_key: str,
+    sparse_count: int,
+    sparse_mode: int,
+) -> tuple[Tensor, Tensor]:
     paging = query, key, actual_seq_lengths_query, actual_seq_lengths_key, block_table
     _check_paging(*paging, (layout_query, layout_key), sparse_mode)
     require_floats(query, key)
@@ -79,22 +92,22 @@ def lightning_indexer(
 
 @kernel("npu_sparse_flash_attention")
 def sparse_flash_attention(
-    query,
-    key,
-    value,
-    sparse_indices,
-    scale_value,
-    block_table,
-    actual_seq_lengths_query,
-    actual_seq_lengths_kv,
-    query_rope,
-    key_rope,
-    sparse_block_size,
-    layout_query,
-    layout_kv,
-    sparse_mode,
-    attention_mode,
-):
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_indices: Tensor,
+    scale_value: float,
+    block_table: Tensor,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_kv: Tensor,
+    query_rope: Tensor,
+    key_rope: Tensor,
+    sparse_block_size: int,
+    layout_query: str,
+    layout_kv: str,
+    sparse_mode: int,
+    attention_mode: int,
+) -> tuple[Tensor, ...]:
     paging = query, key, actual_seq_lengths_query, actual_seq_lengths_kv, block_table
     _check_paging(*paging, (layout_query, layout_kv), sparse_mode)
     require(attention_mode == 2, "attention_mode must be 2")
@@ -110,7 +123,7 @@ def sparse_flash_attention(
     same = value.shape == key.shape and value.data_ptr() == key.data_ptr()
     require(same, "key and value must share their data")
     fits = sparse_indices.dim() == 3 and sparse_indices.shape[:2] == (count, 1)
-    fits = fits and sparse_indices.numel() and sparse_indices.dtype == torch.int32
+    fits = fits and sparse_indices.numel() > 0 and sparse_indices.dtype == torch.int32
     require(fits, "sparse_indices must be int32 [T, 1, count]")
     out = torch.full_like(query, torch.nan)
     if not (STATE.capture or query.is_meta):
