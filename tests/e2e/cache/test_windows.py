@@ -113,9 +113,9 @@ def test_prefix_hits_and_preemption(zoo):
 
 
 def test_a_heads_window_frees_its_blocks(zoo):
-    target = zoo.target(
-        "qwen3", num_hidden_layers=3, max_position_embeddings=LONG, **block_heads.SHAPE
-    )
+    # Groups share memory only between pages of one shape, as a published head and its target have.
+    sizes = block_heads.SHAPE | dict(num_hidden_layers=3, max_position_embeddings=LONG)
+    target = zoo.target("qwen3", **sizes)
     head = block_heads.z_lab(zoo, target, layer_types=[block_heads.SLIDING] * 2)
     spec = drafted_by(head, K, "dflash", **forced_acceptance(K))
     with engine(target, spec, [2], enable_prefix_caching=False, **LIMITS) as llm:

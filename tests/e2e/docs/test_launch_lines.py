@@ -21,7 +21,7 @@ from tests.helpers.processes import ROOT
 from tests.helpers.routing import WORKER
 
 DEMO_HEAD = "examples/smollm2-135m-eagle3"
-# `tests/ut/tools/test_dry_run_command.py` runs the lines of these pages, which need many cards.
+# `tests/ut/tools/dry_run/test_launches.py` runs the lines of these pages, which need many cards.
 DRY_RUN_PAGES = ("deployment.md", "dry-run.md", "hybrid.md", "sparse.md")
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
 

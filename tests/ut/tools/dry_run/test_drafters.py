@@ -2,15 +2,12 @@
 
 import json
 
-from tests.helpers.dry_runs import MODELS, commands_in, launches_of, run
-from tests.helpers.processes import ROOT
+from benchmarks.dry_runs import LINES
+from tests.helpers.dry_runs import MODELS, launches_of, run
 
 
-def test_dflash_makes_15_drafts_in_one_pass(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    _, section = (ROOT / "docs" / "dry-run.md").read_text().split("## A block drafter")
-    (words,) = commands_in(section, "vllm-npu-spec")
-    decode = run("--layers 5 --context 256", words[words.index("vllm") :])["decode"]
+def test_dflash_makes_15_drafts_in_one_pass():
+    decode = run("--layers 5 --context 256", LINES["Qwen3-8B-DFlash"])["decode"]
     assert (decode["requests"], decode["tokens"]) == (16, 16 * 16)
     assert launches_of(decode, "npu_swiglu") == 5 + 5  # the target's layers, and the head's once
     assert decode["off_ai_cores"] == []

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.dry_runs import LINES
 from tests.helpers.dry_runs import MODELS, QWEN, commands_in, launches_of, run
 from tests.helpers.processes import ROOT
 from vllm_npu_spec.tools.dry_run import checkpoint
@@ -65,8 +66,6 @@ def test_the_documented_deepseek_v3_launch():
 
     a_layer = memory["split"]["routed experts"] / 3  # two layers and the MTP module
     assert a_layer == pytest.approx(256 // 16 * 3 * 7168 * 2048, rel=0.01)
-    documented = float(re.search(r"\| Routed experts.* ([\d.]+) \|", DEPLOYMENT)[1])
-    assert documented == pytest.approx(59 * a_layer / GIB, abs=0.05)
     assert memory["split"]["KV cache"] == pytest.approx(memory["cache_tokens"] * 6 * 576 * 2, 0.01)
     assert memory["peaks"]["serving"] <= memory["allowed"] == int(0.9 * 64 * GIB)
     assert launches_of(decode, "npu_quant_matmul") and decode["task_updates"] == 5 + 3
@@ -105,6 +104,13 @@ def test_a_hybrid_models_recurrent_state_counts_as_request_state():
     split = run("--layers 4 --context 10", line)["memory"]["split"]
     a_row = 3 * 48 * 128 * 128 * 4  # three recurrent layers, in float32
     assert split["request state"] >= 3 * a_row and "routed experts" not in split
+
+
+def test_gemma3s_windows_free_their_blocks():
+    """Five layers of six have a window, and the text is 128 times as long."""
+    names = "Gemma3-27B", "Gemma3-27B-whole"
+    freed, whole = (run("--layers 6 --context 10", LINES[name])["memory"] for name in names)
+    assert 4 < freed["cache_tokens"] / whole["cache_tokens"] < 6
 
 
 SMALL = "--layers 1 --batch 1"

@@ -2,17 +2,13 @@
 
 import pytest
 
-from tests.helpers.dry_runs import commands_in, launches_of, run
-from tests.helpers.processes import ROOT
+from benchmarks.dry_runs import LINES
+from tests.helpers.dry_runs import launches_of, run
 from vllm_npu_spec.tools.dry_run import checkpoint
 
 
-def test_kimi_k25_keeps_its_experts_in_four_bits(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    _, section = (ROOT / "docs" / "dry-run.md").read_text().split("## Kimi-K2.5 in W4A8")
-    (words,) = commands_in(section, "vllm-npu-spec")
-    few_graphs = ["--max-num-seqs", "1", "--cudagraph-capture-sizes", "4"]
-    report = run("--layers 4", [*words[words.index("vllm") :], *few_graphs])
+def test_kimi_k25_keeps_its_experts_in_four_bits():
+    report = run("--layers 4 --context 256", LINES["Kimi-K2.5"])
     memory, decode = report["memory"], report["decode"]
     assert report["ranks"] == 16 and checkpoint.FOUR_BITS in report["notes"]
 
