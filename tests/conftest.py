@@ -26,6 +26,12 @@ ENVIRONMENT = {
 }
 
 
+# Most tests on the rig skip start-up's proof, and so need to be told their ways.
+USUAL_WAYS = (
+    "attention=rows_direct,latent_attention=rows_direct,travel=gather,shared_experts=inline"
+)
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", choices=DEVICES, help="default: cpu here, npu-sim in a child")
     parser.addoption(
@@ -33,6 +39,7 @@ def pytest_addoption(parser):
         choices=("float32", "bfloat16"),
         help="of the engines; default: float32 on cpu and npu-sim, bfloat16 on a card",
     )
+    parser.addoption("--ways", default="", help="as NPU_SPEC_WAYS, such as attention=masked")
     relay.add_options(parser)
 
 
@@ -56,6 +63,10 @@ def pytest_configure(config):
     sys.dont_write_bytecode = False
     root = str(Path(__file__).parents[1])  # Spawned workers unpickle functions from the tests.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
+    ways = [USUAL_WAYS] * (device == "npu-sim") + [config.getoption("--ways")]
+    os.environ["NPU_SPEC_WAYS"] = ",".join(ways)
+    if device == "npu-sim":
+        os.environ["NPU_SPEC_PROOF_SECONDS"] = "0"
     if device != "npu-sim":
         os.environ["VLLM_NPU_SPEC_DEVICE"] = device
     elif not os.environ.get("NPU_SIM"):  # The rig has to start with the interpreter.

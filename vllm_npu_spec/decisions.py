@@ -28,7 +28,9 @@ class Decisions:
     grouping_len: int | None
     eager_drafter: bool  # Only the target is captured.
     lockstep: bool  # Data-parallel ranks share their experts, and so step together.
-    fused: bool  # The device uses its fused operators.
+    fused: bool  # The device may use its fused operators.
+    pinned_ways: tuple[tuple[str, str], ...]  # works, each with the only way that it may take
+    proof_seconds: float  # after which a trial counts as hung. With 0, no way is proved or timed.
 
     @staticmethod
     def of(config: Any) -> "Decisions":

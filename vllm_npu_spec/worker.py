@@ -75,7 +75,6 @@ class Worker(WorkerBase):
             logical = self.local_rank
         index = current_platform.logical_device_id_to_visible_device_id(logical)
         device.open(index)
-        device.use_fused(Decisions.of(self.vllm_config).fused)
         self.device = device.torch_device
         register_with_vllm()
         seconds = parallel.distributed_timeout_seconds

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "vllm_npu_spec"
 ORDER = [
     *("tools", "__init__", "platform", "worker", "adapter", "runner", "spec_decode", "sampling"),
-    *("loading", "models", "layers", "cache", "state", "devices", "ops"),
+    *("proof", "loading", "models", "layers", "cache", "state", "devices", "ops"),
     *("decisions", "log", "aliases"),
 ]
 # `tests/e2e/adapter/test_workarounds.py` says when each file can do without them.

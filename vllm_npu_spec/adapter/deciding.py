@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vllm.config import VllmConfig
 
 from vllm_npu_spec.adapter.graph_sizes import captured_batch_sizes
-from vllm_npu_spec.adapter.settings import Settings
+from vllm_npu_spec.adapter.settings import Settings, pinned_ways, proof_seconds
 from vllm_npu_spec.decisions import ATTRIBUTE, REREAD_TOKENS, Decisions
 from vllm_npu_spec.devices.interface import Device, ModelShape
 from vllm_npu_spec.log import logger
@@ -31,7 +31,7 @@ def decide(config: VllmConfig, device: Device) -> None:
     if lockstep and scheduler.async_scheduling_depth > 2:
         scheduler.async_scheduling_depth = 2
         logger.info("--async-scheduling-depth becomes 2: ranks that share experts step together.")
-    if scheduler.async_scheduling and (reason := _obstacle_to_overlap(config, device, settings)):
+    if scheduler.async_scheduling and (reason := _obstacle_to_overlap(config, device)):
         scheduler.async_scheduling = False
         logger.info("Async scheduling is off, as %s. A step is still one replay.", reason)
     sizes = captured_batch_sizes(config)
@@ -48,6 +48,8 @@ def decide(config: VllmConfig, device: Device) -> None:
         eager_drafter=bool(spec and spec.enforce_eager),
         lockstep=lockstep,
         fused=settings.fused,
+        pinned_ways=pinned_ways(settings, device.offers),
+        proof_seconds=proof_seconds(),
     )
     setattr(scheduler, ATTRIBUTE, decisions)
 
@@ -75,17 +77,10 @@ def _slack(config: VllmConfig) -> int:
     return config.num_speculative_tokens * (config.max_concurrent_batches - 1)
 
 
-def _obstacle_to_overlap(config: VllmConfig, device: Device, settings: Settings) -> str | None:
-    """Where attention takes its lengths from the host, running ahead costs slack rows."""
-    decodes, slack = list(_decodes(config)), _slack(config)
-    for shape, rows in decodes:
-        if reason := device.overlap_obstacle(shape, rows, slack):
-            return reason
-    # By now vLLM has turned its default into True, which hides an explicit --async-scheduling.
-    for shape, rows in () if settings.force_async else decodes:
-        if cost := device.costly_slack(shape, rows, slack):
-            return f"{cost} (npu_spec.force_async keeps it on)"
-    return None
+def _obstacle_to_overlap(config: VllmConfig, device: Device) -> str | None:
+    """Where attention takes its lengths from the host, running ahead needs slack rows."""
+    reasons = (device.overlap_obstacle(*each, _slack(config)) for each in _decodes(config))
+    return next(filter(None, reasons), None)
 
 
 def _decodes(config: VllmConfig) -> Iterator[tuple[ModelShape, int]]:

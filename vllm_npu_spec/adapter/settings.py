@@ -1,22 +1,25 @@
 """The plugin's own settings: `--additional-config '{"npu_spec": {...}}'`."""
 
+import os
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 from vllm.config import VllmConfig
 
 from vllm_npu_spec.log import logger
+from vllm_npu_spec.ops.ways import Offers
 
 KEY = "npu_spec"
+WAYS, PROOF_SECONDS = "NPU_SPEC_WAYS", "NPU_SPEC_PROOF_SECONDS"  # environment variables
 
 
 @dataclass(frozen=True)
 class Settings:
     adaptive: bool = False  # pick the number of drafts from measured step times and acceptance
     fused: bool = True  # use the device's fused operators, where plain ones would also do
-    force_async: bool = False  # keep async scheduling, even where its slack rows are costly
+    force_async: bool = False  # never wait for exact lengths, even where slack rows are costly
 
     @classmethod
     def of(cls, config: VllmConfig) -> "Settings":
@@ -40,6 +43,28 @@ def _boolean(key: str, value: object) -> bool:
         return TypeAdapter(bool).validate_python(str(value).strip() or False)
     except ValidationError:
         raise ValueError(f"{KEY}.{key} must be true or false, not {value!r}.") from None
+
+
+def pinned_ways(settings: Settings, offers: Offers) -> tuple[tuple[str, str], ...]:
+    pins = {"lengths": "ahead"} if settings.force_async and "lengths" in offers else {}
+    for pin in filter(str.strip, os.environ.get(WAYS, "").split(",")):
+        work, _, way = (word.strip() for word in pin.partition("="))
+        if work not in offers:
+            known = ", ".join(offers) or "none"
+            raise ValueError(f"{WAYS} names the work {work!r}, and this device has: {known}.")
+        if way not in (names := [each.name for each in offers[work].ways]):
+            raise ValueError(f"{WAYS} has {pin.strip()!r}. Give {work} one of: {', '.join(names)}.")
+        pins[work] = way
+    return tuple(pins.items())
+
+
+def proof_seconds() -> float:
+    try:
+        return TypeAdapter(NonNegativeFloat).validate_python(os.environ.get(PROOF_SECONDS) or 60)
+    except ValidationError:
+        raise ValueError(
+            f"{PROOF_SECONDS} must be a number of seconds, or 0 for no proof."
+        ) from None
 
 
 def _additional(config: VllmConfig) -> dict[str, Any]:

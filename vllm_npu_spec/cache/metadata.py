@@ -66,6 +66,10 @@ class Metadata:
         """Planned on first use, as some models have no layer that needs it."""
         return get_device().kernels.plan_attention(self.served)
 
+    @cached_property
+    def latent_paged(self) -> PagedAttention:
+        return get_device().kernels.plan_attention(self.served, latent=True)
+
     def shared(self, name: str, make: Callable[[], Plan]) -> Plan:
         """A plan for this pass: the first layer to ask makes it, and the others reuse it."""
         if name not in self._plans:

@@ -36,6 +36,9 @@ class Accelerator(Device):
         if self._free_at_start is None:
             self._free_at_start = self.api.mem_get_info()[0]
 
+    def card_index(self) -> int:
+        return self.api.current_device()
+
     def chip_name(self) -> str:
         return self.api.get_device_name(self.api.current_device())
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from vllm_npu_spec.devices.graph import Graph
 from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.kernels import Kernels
+from vllm_npu_spec.ops.ways import Offers
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,11 @@ class Binding:
     dispatch_key: str
     dist_backend: str
     check_torch_build: Callable[[], None] = lambda: None
+    group_name: Callable[[Any], str] = str  # by which the device's operators know a process group
     more_dtypes: tuple[torch.dtype, ...] = ()  # beyond those of the device's own operators
     facts: tuple[tuple[str, str], ...] = ()  # that a bug report should give beside the versions
+    stopwatch: str = "vllm_npu_spec.proof.timing:measure"  # the function that times a way
+    holds_values: bool = True  # If not, a way can be timed but never proved.
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Device(ABC):
     dtypes: tuple[torch.dtype, ...]
     visible_devices_variable = "VLLM_NPU_SPEC_VISIBLE_DEVICES"
     ray_resource = "GPU"  # Ray numbers only accelerators, so CPU workers use logical GPUs.
+    offers: Offers = MappingProxyType({})  # the ways that start-up proves and picks among
     block_size: int  # tokens a page, unless the user picks another of `block_sizes`
     block_sizes: tuple[int, ...]
     # By default, the largest graph has this many segments or this many tokens, whichever is more.
@@ -98,13 +104,6 @@ class Device(ABC):
         """Why a decode of so many `rows` cannot run on lengths that are up to `slack` too long."""
         return None
 
-    def costly_slack(self, shape: ModelShape, rows: int, slack: int) -> str | None:
-        """Why `slack` more query rows would cost more than overlap saves, if they would."""
-        return None
-
-    def use_fused(self, fused: bool) -> None:  # noqa: B027
-        """Choose between fused and plain operators, after `open` and before any weights load."""
-
     def spare_blocks(self, segments: int, reread: int) -> int:
         """How many blocks a cache tensor must show beyond those that the scheduler hands out.
 
@@ -115,6 +114,10 @@ class Device(ABC):
     @abstractmethod
     def open(self, index: int) -> None:
         """Bind the calling thread to a device. Must precede every allocation."""
+
+    def card_index(self) -> int:
+        """The one that `open` was given."""
+        return 0
 
     @abstractmethod
     def chip_name(self) -> str:

@@ -19,6 +19,7 @@ from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.recurrent import DeltaState
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.ops.delta import DeltaInputs
+from vllm_npu_spec.ops.finite import finite
 
 UNIT_EPS = 1e-6  # added to the squared length of a query or a key
 OUTPUT_GATES: dict[str, Any] = {"silu": F.silu, "swish": F.silu, "sigmoid": torch.sigmoid}
@@ -83,6 +84,9 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
         parts = stored[:, 0].split([width * self.tp_size for width in self.widths])
         parameter.data.copy_(torch.cat([x.chunk(self.tp_size)[self.tp_rank] for x in parts]).T)
 
+    def process_weights_after_loading(self) -> None:
+        self.decay_rate = nn.Parameter(-self.A_log.data.exp(), requires_grad=False)
+
     def bind(self, state: DeltaState, index: int) -> None:
         """`index` counts the model's delta nets."""
         self.convolve = partial(state.convolve, layer=index)
@@ -92,12 +96,13 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
         meta = get_forward_context().attn_metadata
         mixed, z, b, a = self._project(hidden_states)
         mixed = F.silu(self.convolve(meta, x=mixed, weight=self.conv1d.weight))
-        query, key, value = mixed.split(self.widths, 1)
+        both, value = finite(mixed).tensor_split([2 * self.widths[0]], 1)
+        query, key = self._normalise(both).chunk(2, 1)
         inputs = DeltaInputs(
-            self._normalise(query),
-            self._normalise(key),
+            query,
+            key,
             value.unflatten(1, (-1, self.value_size)),
-            g=-self.A_log.exp() * F.softplus(a + self.dt_bias),
+            g=self.decay_rate * F.softplus(a + self.dt_bias),
             beta=b.sigmoid(),
         )
         output = self.norm(self.attend(meta, inputs=inputs)).flatten(1)
@@ -105,7 +110,7 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
 
     def _project(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values side by side; the output's gate; the sources of beta and g."""
-        qkvz, ba = self.in_proj_qkvz(hidden)[0], self.in_proj_ba(hidden)[0]
+        qkvz, ba = self.in_proj_qkvz(hidden)[0], finite(self.in_proj_ba(hidden)[0])
         if not self.gqa_interleaved_layout:
             return *qkvz.split([sum(self.widths), self.widths[2]], 1), *ba.chunk(2, 1)
         # Qwen3-Next stores all that belongs to one key head together.

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_ep_group
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
@@ -58,11 +60,53 @@ class RoutesOnDevice:
     # vLLM's plain top-k router needs its compiled operators, so the method does the routing.
     is_monolithic = True
 
+    supports_internal_mk = True  # The method also takes the tokens to other ranks' experts.
+
     def apply_monolithic(
         self, layer: VllmModule, x: Tensor, router_logits: Tensor, **unused: Any
     ) -> Tensor:
-        weights, ids = get_device().kernels.route(router_logits, routing_of(layer))
-        return layer.packed(x, weights, ids)
+        kernels, routing, moe = get_device().kernels, routing_of(layer), layer.moe_config
+        if moe.dp_size == 1 and not moe.is_sequence_parallel:  # Each rank has every token.
+            out = layer.packed(x, *kernels.route(router_logits, routing))
+        elif dispatch := _plan_dispatch(layer, x):
+            out = layer.packed(x, *kernels.route(router_logits, routing), dispatch)
+        else:
+            group, spread = get_ep_group(), moe.is_sequence_parallel
+            x, router_logits = group.dispatch_router_logits(x, router_logits, spread)
+            out = group.combine(layer.packed(x, *kernels.route(router_logits, routing)), spread)
+        kernels.join()
+        return out
+
+
+def can_dispatch(layer: VllmModule) -> bool:
+    """Whether each rank has tokens and experts of its own, and as many experts as any other."""
+    moe = layer.moe_config
+    own_tokens = moe.is_sequence_parallel or moe.ep_size == moe.dp_size
+    return moe.ep_size > 1 and own_tokens and layer.global_num_experts % moe.ep_size == 0
+
+
+def _plan_dispatch(layer: VllmModule, x: Tensor) -> object | None:
+    kernels, meta = get_device().kernels, get_forward_context().attn_metadata
+    if kernels.ways.of("travel", meta.batch.size) != "dispatch" or not can_dispatch(layer):
+        return None
+    if meta.span.layout.dp_tokens:  # The ranks' batches differ.
+        return None
+    return kernels.plan_dispatch(x, layer.top_k, layer.global_num_experts)
+
+
+def overlap_shared_experts(runner: VllmModule) -> None:
+    """vLLM calls them just before the routed experts, and reads their result only after those."""
+    kernels = get_device().kernels
+
+    def fork(*unused: Any) -> None:
+        meta = get_forward_context().attn_metadata
+        in_graph = meta.span.graph_params is not None
+        if in_graph and kernels.ways.of("shared_experts", meta.batch.size) == "side_stream":
+            kernels.fork()
+
+    if runner.shared_experts is not None and kernels.ways.uses("shared_experts", "side_stream"):
+        runner.shared_experts.register_forward_pre_hook(fork)
+        runner.shared_experts.register_forward_hook(lambda *unused: kernels.leave())
 
 
 @UnquantizedFusedMoEMethod.register_oot

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -13,6 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.layers.attention.mla import LatentAttention
+from vllm_npu_spec.layers.moe import overlap_shared_experts
 from vllm_npu_spec.layers.projection import Projection
 from vllm_npu_spec.layers.rope import DeviceRope
 from vllm_npu_spec.ops.kernels import Kernels
@@ -90,6 +92,8 @@ class Packer:
                 layer.absorb(take_float_weight(layer.parts.kv_b_proj))
                 if layer.parts.indexer:
                     join_indexer_inputs(layer.parts.indexer)
+            elif isinstance(layer, MoERunner):
+                overlap_shared_experts(layer)
             elif isinstance(layer, DeviceRope):
                 layer.cos_sin_cache = layer.cos_sin_cache.to(self.config.dtype)
         for layer in layers:

@@ -19,7 +19,7 @@ from vllm_npu_spec.ops.span import KVCache, Layout, Span
 class BlockKernels(Protocol):
     """The kernels that a block's attention is made of; `Kernels` has their contracts."""
 
-    def plan_attention(self, span: Span) -> PagedAttention: ...
+    def plan_attention(self, span: Span, latent: bool = False) -> PagedAttention: ...
 
     def causal_attention(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float

@@ -8,20 +8,21 @@ T counts tokens, B requests, and H key heads, each of which serves G value heads
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_npu_spec.ops.finite import finite
 from vllm_npu_spec.ops.span import Layout
 
 RUN = 64  # tokens of a prompt that go through the state together
 
 
 class DeltaInputs(NamedTuple):
+    """All finite: a NaN in a rejected draft would spread through the masks."""
+
     query: Tensor  # [T, H, key size], of length 1
     key: Tensor  # the same
     value: Tensor  # [T, H * G, value size]
@@ -44,6 +45,7 @@ class DeltaRule:
         self.layout, self.num_decodes, self.scratch = layout, num_decodes, scratch
         self.decode_places, self.prompt_places = places[:num_decodes], places[num_decodes:]
         self.decode_tokens, self.width = layout.host_starts[num_decodes], layout.host_lens[0]
+        self._tables = cache(partial(_Tables.of, device=places.device))  # by the length of a run
         self._commits: list[Callable[[Tensor], None]] = []
 
     def __call__(self, states: Tensor, inputs: DeltaInputs) -> Tensor:
@@ -53,7 +55,7 @@ class DeltaRule:
             outputs.append(self.verify(states, inputs.part(0, self.decode_tokens)))
         if len(self.prompt_places):
             outputs.append(self.prefill(states, inputs.part(self.decode_tokens)))
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).to(inputs.value.dtype)
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def commit(self, last: Tensor) -> None:
         """Bring each decode's states to its token at offset `last` [B]."""
@@ -61,98 +63,125 @@ class DeltaRule:
             self._commits.pop()(last[: self.num_decodes])
 
     def verify(self, states: Tensor, inputs: DeltaInputs) -> Tensor:
-        places, runs = self.decode_places, _Runs.of(inputs, self.width)
-        output, updates = runs.attend(_read(states, places, inputs.key.shape[1]))
+        runs = _Runs.of(inputs, self._tables(self.width))
+        output, updates = runs.attend(_read(states, self.decode_places))
         self._commits.append(partial(self._keep, states, runs.key, runs.decays, updates))
-        return _by_token(output)
+        return _by_token(output, inputs)
 
     def _keep(
         self, states: Tensor, key: Tensor, decays: Tensor, updates: Tensor, last: Tensor
     ) -> None:
-        state = _read(states, self.decode_places, key.shape[1])
         row = last.view(-1, 1, 1, 1, 1).expand(*decays.shape[:3], 1, decays.shape[4])
-        _write(states, self.decode_places, _advance(state, key, decays.gather(3, row), updates))
+        state = _advance(_read(states, self.decode_places), key, decays.gather(3, row), updates)
+        states.index_copy_(0, self.decode_places, state.to(states.dtype))
 
     def prefill(self, states: Tensor, inputs: DeltaInputs) -> Tensor:
         outputs, first = [], 0
         lens = self.layout.host_lens[self.num_decodes :]
         for place, length in zip(self.prompt_places[:, None], lens, strict=True):
-            state, parts = _read(states, place, inputs.key.shape[1]), []
-            runs = _Runs.of(inputs.part(first, first + length), min(length, RUN))
+            state, parts = _read(states, place), []
+            runs = _Runs.of(inputs.part(first, first + length), self._tables(min(length, RUN)))
             for run in map(_Runs._make, zip(*(x.split(1) for x in runs), strict=True)):
                 output, updates = run.attend(state)
                 state = _advance(state, run.key, run.decays[..., -1:, :], updates)
                 parts.append(output)
-            _write(states, place, state)
-            outputs.append(_by_token(torch.cat(parts))[:length])
+            states.index_copy_(0, place, state.to(states.dtype))
+            outputs.append(_by_token(torch.cat(parts), inputs)[:length])
             first += length
         return torch.cat(outputs)
 
 
-class _Runs(NamedTuple):
-    """Runs of n tokens, with all that does not depend on the state before them. In float32."""
+class _Tables(NamedTuple):
+    """What runs of n tokens need in every layer."""
 
-    query: Tensor  # [runs, H, 1, n, key size], scaled
-    key: Tensor  # the same
-    value: Tensor  # [runs, H, G, n, value size]
-    # [runs, H, G, n, 1 + n]: what is left, at each token, of the first state and of each update
-    decays: Tensor
-    solver: Tensor  # [runs, H, G, n, n]: turns what the first state gets wrong into the updates u
-    scores: Tensor  # [runs, H, G, n, n]: each update's share in each output
+    spans: Tensor  # [n, n * (1 + n)]: which tokens' g go into each entry of `_Runs.decays`
+    earlier: Tensor  # [n, 1 + n]: which of those entries count
+    identity: Tensor  # [n, n]
+    corners: list[Tensor]  # [n, n] each: -1 in the lower left of diagonal blocks of 2, 4, 8...
 
     @classmethod
-    def of(cls, inputs: DeltaInputs, n: int) -> "_Runs":
-        heads = inputs.key.shape[1]
+    def of(cls, n: int, device: torch.device) -> "_Tables":
+        index, since = torch.arange(n, device=device), torch.arange(1 + n, device=device)
+        token = index[:, None, None]
+        spans = ((token >= since) & (token <= index[:, None])).flatten(1).float()
+        runs = [index // (1 << level) for level in range(max(1, (n - 1).bit_length()))]
+        corners = [-((run[:, None] == run + 1) & (run % 2 == 0)).float() for run in runs]
+        earlier = (since <= index[:, None] + 1).float()
+        return cls(spans, earlier, (index[:, None] == index).float(), corners)
+
+    def inverse(self, matrix: Tensor) -> Tensor:
+        """Of the identity plus what lies below the diagonal of `matrix`.
+
+        Each round joins pairs of diagonal blocks. A power series is shorter, but overflows when a
+        token repeats, and a triangular solver is not known to work in a graph on every device.
+        """
+        flat = matrix.flatten(0, -3)
+        inverse = torch.addcmul(self.identity, flat, self.corners[0])
+        for corners in self.corners[1:]:
+            inverse = torch.baddbmm(inverse, inverse @ (flat * corners), inverse)
+        return inverse.view(matrix.shape)
+
+
+class _Runs(NamedTuple):
+    """R runs of n tokens, with all that does not depend on the state before them."""
+
+    both: Tensor  # [R, H, 2 n, key size] float32: the queries, then the keys
+    value: Tensor  # [R, H, G, n, value size]
+    # [R, H, G, n, 1 + n]: what is left, at each token, of the first state and of each update
+    decays: Tensor
+    solver: Tensor  # [R, H, G, n, n]: turns what the first state gets wrong into the updates u
+    scores: Tensor  # [R, H, G, n, n]: each update's share in each output
+
+    @property
+    def key(self) -> Tensor:
+        return self.both.chunk(2, 2)[1]
+
+    @classmethod
+    def of(cls, inputs: DeltaInputs, tables: _Tables) -> "_Runs":
+        heads, n = inputs.key.shape[1], len(tables.identity)
 
         def runs(x: Tensor) -> Tensor:
-            # Zeros change no state. A NaN in a rejected draft would spread through the masks.
-            x = finite(x.float())
-            if missing := -len(x) % n:
+            if missing := -len(x) % n:  # Zeros change no state.
                 x = F.pad(x, (0, 0, 0, 0, 0, missing))
             return x.unflatten(0, (-1, n)).unflatten(2, (heads, -1)).movedim(1, 3)
 
         query, key, value = map(runs, inputs[:3])
         g, beta = (runs(x[..., None]) for x in inputs[3:])
-        query, sums = query * query.shape[-1] ** -0.5, g.cumsum(3)
-        decays = (sums - F.pad(sums.mT, (1, 0))).clamp(max=0).exp().tril(1)
-        solver = _inverse(beta * (key @ key.mT) * decays[..., 1:]) * beta.mT
-        return cls(query, key, value, decays, solver, (query @ key.mT) * decays[..., 1:])
+        both = torch.cat([query, key], 3)[:, :, 0].float()
+        decays = (g[..., 0] @ tables.spans).exp_().unflatten(-1, (n, -1)).mul_(tables.earlier)
+        by_query, by_key = (both @ both[:, :, n:].mT)[:, :, None].chunk(2, 3)
+        solver = tables.inverse(beta * decays[..., 1:] * by_key).mul_(beta.mT)
+        return cls(both, value, decays, solver, decays[..., 1:] * by_query)
 
     def attend(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs and the updates, both shaped like `value`."""
-        read = torch.cat([self.query, self.key], 3) @ state.mT
-        by_query, by_key = (x * self.decays[..., :1] for x in read.chunk(2, 3))
-        updates = self.solver @ (self.value - by_key)
-        return by_query + self.scores @ updates, updates
+        """The outputs, still unscaled, and the updates. Both are shaped like `value`."""
+        runs, heads, group, _, size = self.value.shape
+        read = self.both @ state.view(runs, heads, group * size, -1).mT
+        by_query, by_key = read.unflatten(3, (group, size)).transpose(2, 3).chunk(2, 3)
+        left = self.decays[..., :1]
+        wrong = torch.addcmul(self.value, by_key, left, value=-1, out=read.new_empty(by_key.shape))
+        updates = self.solver @ wrong
+        return (self.scores @ updates).addcmul_(by_query, left), updates
 
 
 def _advance(state: Tensor, key: Tensor, decays: Tensor, updates: Tensor) -> Tensor:
-    """The state after one token of each run, given that token's row of `decays`."""
-    return torch.addcmul((updates.mT * decays[..., 1:]) @ key, state, decays[..., :1])
+    """In place, to one token of each run, given that token's row of `decays`."""
+    runs, heads, group, n, size = updates.shape
+    kept = updates.new_empty(runs, heads, group, size, n)
+    torch.mul(updates.mT, decays[..., 1:], out=kept)
+    state.view(runs, heads, group, size, -1).mul_(decays[..., :1])
+    flat = state.view(runs * heads, group * size, -1)
+    flat.baddbmm_(kept.view(len(flat), -1, n), key.flatten(0, 1))
+    return state
 
 
-def _inverse(matrix: Tensor) -> Tensor:
-    """Of the identity plus what lies below the diagonal of `matrix`.
-
-    Each round joins pairs of diagonal blocks. A power series is shorter, but overflows when a
-    token repeats, and a triangular solver is not known to work in a graph on every device.
-    """
-    index = torch.arange(matrix.shape[-1], device=matrix.device)
-    inverse, size = (index[:, None] == index).to(matrix.dtype), 1
-    while size < len(index):
-        run = index // size
-        corners = (run[:, None] == run + 1) & (run % 2 == 0)
-        inverse, size = inverse - inverse @ (matrix * corners) @ inverse, 2 * size
-    return inverse
+def _read(states: Tensor, places: Tensor) -> Tensor:
+    return states.index_select(0, places).float()
 
 
-def _read(states: Tensor, places: Tensor, heads: int) -> Tensor:
-    return states.index_select(0, places).float().unflatten(1, (heads, -1))
-
-
-def _write(states: Tensor, places: Tensor, state: Tensor) -> None:
-    states.index_copy_(0, places, state.flatten(1, 2).to(states.dtype))
-
-
-def _by_token(output: Tensor) -> Tensor:
-    return output.movedim(3, 1).flatten(0, 1).flatten(1, 2)
+def _by_token(output: Tensor, inputs: DeltaInputs) -> Tensor:
+    """Scaled, and in the inputs' dtype."""
+    by_token = output.movedim(3, 1)
+    result = inputs.value.new_empty(by_token.shape)
+    torch.mul(by_token, inputs.key.shape[-1] ** -0.5, out=result)
+    return result.flatten(0, 1).flatten(1, 2)

@@ -63,13 +63,19 @@ def to_int8(x: Tensor) -> Tensor:
     return x.round().clamp(-128, 127).to(torch.int8)
 
 
-def linear(product: Product, weight: Int8Weight, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    if static := weight.static:
-        sums = product(to_int8(x.float() / static.scale + static.offset), weight.values)
-        out = (sums + static.bias) * weight.scale
-    else:
-        step = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / 127
-        out = product(to_int8(x / step), weight.values) * weight.scale * step
+def linear(
+    product: Product, weight: Int8Weight, x: Tensor | Quantized, bias: Tensor | None = None
+) -> Tensor:
+    static = weight.static
+    if isinstance(x, Tensor) and static:
+        x = Quantized(to_int8(x.float() / static.scale + static.offset), None, x.dtype)
+    elif isinstance(x, Tensor):
+        step = x.abs().amax(-1).float().clamp(min=1e-30) / 127
+        x = Quantized(to_int8(x / step[:, None]), step, x.dtype)
+    sums = product(x.values, weight.values)
+    out = (sums + static.bias if static else sums) * weight.scale
+    if x.steps is not None:
+        out = out * x.steps[:, None]
     return (out if bias is None else out + bias).to(x.dtype)
 
 

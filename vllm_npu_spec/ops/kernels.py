@@ -6,7 +6,7 @@ host (marked "reads"), as they cannot be captured. T counts tokens and H query h
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,7 @@ from vllm_npu_spec.ops.paged import Attended, PagedAttention, merge_pair
 from vllm_npu_spec.ops.sampling import DrawParams
 from vllm_npu_spec.ops.span import KVCache, Layout, Span
 from vllm_npu_spec.ops.sparse import SparseAttention
+from vllm_npu_spec.ops.ways import Ways
 
 Linear = Packed[Tensor]  # (input [T, in], bias) -> [T, out]
 Experts = Packed[Tensor]  # (input [T, hidden], weights, ids) -> [T, hidden]
@@ -70,10 +71,12 @@ class Latents:
 
 
 class Kernels:
-    fused = False  # operators are in use that `npu_spec.fused` can turn off
+    expert_group: Any = None  # the process group that `dispatch` has to itself
+    ways = Ways()  # A device that has several sets its own.
     skips_rows = False  # `cutoffs` spends no time on a row that has no cut-off
 
-    def plan_attention(self, span: Span) -> PagedAttention:
+    def plan_attention(self, span: Span, latent: bool = False) -> PagedAttention:
+        """`latent` says that the layers are MLA."""
         return PagedAttention(span)
 
     def plan_block(self, span: Span, window: int | None) -> BlockAttention:
@@ -129,6 +132,10 @@ class Kernels:
         """Join attention over two disjoint sets of keys, neither of them empty."""
         return merge_pair(a, b)
 
+    def by_head(self, x: Tensor, weight: Tensor) -> Tensor:
+        """[T, H, in] times [H, in, out]."""
+        return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight
 
@@ -179,6 +186,19 @@ class Kernels:
         They are experts `first` and up, of `total`. The others contribute nothing on this rank.
         """
         return Packed(reference.experts, gate_up, down, first)
+
+    def plan_dispatch(self, x: Tensor, top_k: int, experts: int) -> object | None:
+        """For the way `dispatch`: a last input for the experts, if it can take so many tokens."""
+        return None
+
+    def fork(self) -> None:
+        """For the way `side_stream`: queue what follows beside the main stream, until `leave`."""
+
+    def leave(self) -> None:
+        """Go on with the main stream, which does not wait yet."""
+
+    def join(self) -> None:
+        """Make the main stream wait for what was forked, if anything was."""
 
     def int8_product(self, x: Tensor, values: Tensor) -> Tensor:
         """The sums [T, out] of int8 [T, in] and [out, in], as int32 or float32."""

@@ -1,5 +1,7 @@
 """Attention over the paged cache. T counts tokens and H query heads."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from vllm_npu_spec.ops import reference
 from vllm_npu_spec.ops.span import KVCache, Span
 
 Attended = tuple[Tensor, Tensor]  # output [T, H, width], log-sum-exp [T, H] float32
+ByHead = Callable[[Tensor, Tensor], Tensor]  # the device's `by_head`
 
 
 class PagedAttention:
@@ -48,15 +51,22 @@ class PagedAttention:
         scale: float,
         key_up: Tensor,
         value_up: Tensor,
+        by_head: ByHead,
     ) -> Tensor:
         """MLA between its up-projections, [H, width, latent] and [H, latent, width]."""
         out, _ = self(by_head(query, key_up), cache, scale, query_rope=query_rope)
         return by_head(out, value_up)
 
 
-def by_head(x: Tensor, weight: Tensor) -> Tensor:
-    """[T, H, in] times [H, in, out]."""
-    return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1)
+def hidden_keys(span: Span, block_size: int, window: int | None, never_all: bool = False) -> Tensor:
+    """[B, queries, all keys that the block table can name] bool, for requests of one length."""
+    count, device = span.layout.host_lens[0], span.seq_lens.device
+    keys = torch.arange(span.block_table.shape[1] * block_size, dtype=torch.int32, device=device)
+    back = torch.arange(-count, 0, dtype=torch.int32, device=device)
+    last = (span.seq_lens[:, None] + (back if span.causal else back.clamp(min=-1)))[..., None]
+    if never_all:  # A row of padding may have no key.
+        last = last.clamp(min=0)
+    return keys > last if window is None else (keys > last) | (keys <= last - window)
 
 
 def merge(outs: Tensor, lses: Tensor) -> Attended:

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_npu_spec.ops.paged import by_head
 from vllm_npu_spec.ops.span import KVCache, Span
 
 WORKING_SET = 1 << 25  # floats that are worked on at a time, which bounds a long prefill's memory
@@ -42,20 +41,6 @@ class SparseAttention:
         """MLA over the selected keys, from [T, H, latent] to the same."""
         table, owner = self.span.block_table, self.span.layout.segment
         return attend(query, query_rope, *cache, table, owner, selection, scale)
-
-    def absorbed(
-        self,
-        query: Tensor,
-        query_rope: Tensor,
-        cache: KVCache,
-        selection: Tensor,
-        scale: float,
-        key_up: Tensor,
-        value_up: Tensor,
-    ) -> Tensor:
-        """`attend` between the up-projections, [H, width, latent] and [H, latent, width]."""
-        out = self.attend(by_head(query, key_up), query_rope, cache, selection, scale)
-        return by_head(out, value_up)
 
 
 def select(

@@ -25,6 +25,7 @@ from vllm_npu_spec.models.checks import is_listed
 from vllm_npu_spec.models.family import MissingWeights
 from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.models.standard import check_layers
+from vllm_npu_spec.proof.choosing import choose_ways
 from vllm_npu_spec.runner.step import Step
 from vllm_npu_spec.sampling.sampler import Sampler
 from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance
@@ -74,6 +75,7 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Models]:
         max_drafts=config.num_speculative_tokens,
     )
     models = read_models(config, rows, with_drafter=spec is not None)
+    choose_ways(device, config, models.modules)  # before packing, which depends on them
     models.packer.pack(layer for model in models.modules for layer in model.modules())
 
     synthetic = spec and spec.rejection_sample_method == "synthetic"

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from vllm_npu_spec.devices.graph import Graph, Result
 from vllm_npu_spec.devices.interface import Device
@@ -41,6 +41,11 @@ class CapturedGraphs(Generic[Result]):
         graph, result = self._graphs[key]
         graph.replay()
         return result
+
+    def tasks_of(self, size: int, k: int) -> list[Any]:
+        """Those of the target and the draft, which are the same for every variant."""
+        graph = next(graph for key, (graph, _) in self._graphs.items() if key[:2] == (size, k))
+        return [task for role in ROLES for task in graph.graph_params[role].tasks]
 
     def tasks_by_role(self) -> dict[str, int]:
         """The most calls whose arguments one replay renews."""

@@ -36,9 +36,9 @@ class Launcher:
     def decode_batch(self, size: int, k: int) -> Batch:
         """Always the same object: a graph reads its tensors."""
         if (size, k) not in self._decode_batches:
-            self._decode_batches[size, k] = Batch.build(
-                self.device, k, size, [], self.decisions.slack
-            )
+            waits = self.device.kernels.ways.of("lengths", size) == "wait"
+            slack = 0 if waits else self.decisions.slack
+            self._decode_batches[size, k] = Batch.build(self.device, k, size, [], slack)
         return self._decode_batches[size, k]
 
     def run(self, launch: Launch, variant: Variant) -> Outcome:

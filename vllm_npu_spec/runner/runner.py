@@ -49,6 +49,8 @@ class Runner:
         drafts = {name: len(ids) for name, ids in schedule.drafts.items()}
         if Variant.PROCESSORS in variant:
             drafts |= dict.fromkeys(self.grammars.take_masks(plan, schedule, masks), 0)
+        if batch.num_decodes and batch.slack < self.launcher.decisions.slack:
+            self.step.rows.tighten(plan.requests.values())
         segments = plan.segments(drafts, padding)
         batch.fill(self.device, segments, padding)
 
@@ -94,6 +96,7 @@ class Runner:
             "graphs": len(graphs),
             "batch_sizes": graphs.sizes,
             "tasks": graphs.tasks_by_role(),
+            "ways": self.device.kernels.ways.in_words(),
             "launch_seconds": self.launch_seconds,
         }
 

@@ -1,5 +1,6 @@
 """Each request's fixed row in device buffers. The device owns the truth; the host has bounds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,6 +59,12 @@ class Rows:
 
     def release(self, request: Request) -> None:
         self._free.append(request.row)
+
+    def tighten(self, requests: Iterable[Request]) -> None:
+        """Wait for the device, and make the host's bounds exact."""
+        (computed,) = self.device.copy_out([self.computed])()
+        for request in requests:
+            request.computed_bound = int(computed[request.row])
 
     def advance(self, rows: Tensor, computed: Tensor, token: Tensor) -> Tensor:
         """Record a verified step, and return the rows that may take drafts.

@@ -15,7 +15,7 @@ from vllm_npu_spec.tools.main import main
 
 SITE = """
 import os, sys, time, types
-from vllm_npu_spec.tools.check.catalogue import NotApplicable
+from vllm_npu_spec.proof.errors import NotApplicable
 from vllm_npu_spec.tools.check.probes import install
 from vllm_npu_spec.tools.check.probing import Prober
 

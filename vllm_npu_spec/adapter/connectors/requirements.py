@@ -8,7 +8,6 @@ from huggingface_hub import snapshot_download
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_npu_spec.cache.pool import Cache
-from vllm_npu_spec.decisions import Decisions
 
 SAMPLES, SAMPLE_BYTES = 64, 256  # of each weight file
 
@@ -30,7 +29,7 @@ def peer_requirements(
         "dtype": str(model.dtype).removeprefix("torch."),
         # Kernels differ in the order in which they store a rotary key's elements.
         "device": cache.device.name,
-        "fused": Decisions.of(config).fused,
+        "latents": cache.device.kernels.ways.of("latents"),
         "block_size": config.cache_config.block_size,
         "block_bytes": cache.nbytes(1),
         "windows": ",".join(str(group.window or "all") for group in cache.groupings),

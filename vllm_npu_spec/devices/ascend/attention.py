@@ -6,6 +6,7 @@ query i sees exactly its own keys when it is put in row i + slack - (bound - L).
 out those rows; the other rows are computed and dropped.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -18,7 +19,8 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.ascend.graph import Task
 from vllm_npu_spec.devices.ascend.limits import latent_heads
-from vllm_npu_spec.ops.paged import Attended, PagedAttention, by_head
+from vllm_npu_spec.ops.graph_params import GraphParams
+from vllm_npu_spec.ops.paged import Attended, ByHead, PagedAttention
 from vllm_npu_spec.ops.span import KVCache, Span
 
 UNMASKED, CAUSAL, BAND = 0, 3, 4  # the operator's `sparse_mode`
@@ -58,6 +60,35 @@ def dense_attention(
         return_softmax_lse=True,
     )
     return out, lse[..., 0]
+
+
+def attend_as_task(
+    graph_params: GraphParams,
+    tensors: tuple[Tensor, Tensor, Tensor],
+    shapes: tuple[tuple[int, ...], tuple[int, ...]],
+    options: dict[str, Any],
+    lengths: Callable[[], list[int]],
+    is_steady: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, of those `shapes`, in memory that the next call reuses."""
+    take = partial(graph_params.workspace.take, device=tensors[0].device)
+    out = take("out", shapes[0], tensors[0].dtype)
+    lse = take("lse", shapes[1] if options["return_softmax_lse"] else (1,), torch.float32)
+    largest = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(
+        *tensors, actual_seq_kvlen=lengths(), **options
+    )
+    workspace = take("workspace", largest.shape, largest.dtype)
+
+    def launch(seq_lens: list[int]) -> None:
+        fused_attention.out(
+            *tensors, actual_seq_kvlen=seq_lens, workspace=workspace, out=[out, lse], **options
+        )
+
+    if graph_params.warm_up:
+        launch(lengths())
+    else:
+        graph_params.tasks.append(Task(launch, lengths, is_steady))
+    return out, lse
 
 
 class AscendAttention(PagedAttention):
@@ -141,27 +172,10 @@ class AscendAttention(PagedAttention):
         graph_params, query = self.span.graph_params, tensors[0]
         if graph_params is None:
             return fused_attention(*tensors, actual_seq_kvlen=self._kv_lens(), **options)
-        take = partial(graph_params.workspace.take, device=query.device)
         rows, heads = query.shape[:2]
         leading = (heads, rows) if options["input_layout"] == "TND_NTD" else (rows, heads)
-        out = take("out", (*leading, width), query.dtype)
-        lse_shape = (*query.shape[:2], 1) if options["return_softmax_lse"] else (1,)
-        lse = take("lse", lse_shape, torch.float32)
-        largest = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(
-            *tensors, actual_seq_kvlen=self._kv_lens(), **options
-        )
-        workspace = take("workspace", largest.shape, largest.dtype)
-
-        def launch(seq_lens: list[int]) -> None:
-            fused_attention.out(
-                *tensors, actual_seq_kvlen=seq_lens, workspace=workspace, out=[out, lse], **options
-            )
-
-        if graph_params.warm_up:
-            launch(self._kv_lens())
-        else:
-            graph_params.tasks.append(Task(launch, self._kv_lens))
-        return out, lse
+        shapes = (*leading, width), (rows, heads, 1)
+        return attend_as_task(graph_params, tensors, shapes, options, self._kv_lens)
 
     def _spread(self, name: str, query: Tensor) -> Tensor:
         """Put the queries in their rows. A task pins its tensors, so layers share one."""
@@ -184,7 +198,7 @@ class AscendAttention(PagedAttention):
         return rows if self.span.graph_params is None else rows.clone()
 
 
-class FusedAttention(AscendAttention):
+class DirectAttention(AscendAttention):
     """With no copy between the operator's rows and the layer that reads them."""
 
     def into(
@@ -203,17 +217,16 @@ class FusedAttention(AscendAttention):
         scale: float,
         key_up: Tensor,
         value_up: Tensor,
+        by_head: ByHead,
     ) -> Tensor:
-        query = fused_by_head(query, key_up)
+        query = by_head(query, key_up)
         out, _ = self._rows(query, cache, scale, query_rope, layout="TND_NTD")
         rows = fused_by_head(out[: len(value_up)], value_up, heads_first=True)
         return rows if self._places is None else rows.index_select(0, self._places)
 
 
 def fused_by_head(x: Tensor, weight: Tensor, heads_first: bool = False) -> Tensor:
-    """`by_head` in one launch, where the operator can. With `heads_first`, `x` is [H, T, in]."""
-    if not heads_first and x.shape[1] * x.shape[2] > MAX_TRANSPOSED:
-        return by_head(x, weight)
+    """`by_head` in one launch. With `heads_first`, `x` is [H, T, in]."""
     order = [0, 1, 2] if heads_first else [1, 0, 2]
     return torch_npu.npu_transpose_batchmatmul(
         x, weight, perm_x1=order, perm_x2=[0, 1, 2], perm_y=[1, 0, 2]

@@ -1,5 +1,7 @@
 """All that ties the Ascend device to real hardware, and so all that the test rig replaces."""
 
+from typing import Any
+
 import torch
 
 from vllm_npu_spec.devices.interface import Binding
@@ -15,4 +17,8 @@ def check_torch_build() -> None:
         )
 
 
-BINDING = Binding("npu", "PrivateUse1", "hccl", check_torch_build)
+def hccl_name(group: Any) -> str:
+    return group._get_backend(torch.device("npu")).get_hccl_comm_name(group.rank())
+
+
+BINDING = Binding("npu", "PrivateUse1", "hccl", check_torch_build, hccl_name)

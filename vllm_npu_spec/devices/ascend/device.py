@@ -8,6 +8,7 @@ import torch
 
 from vllm_npu_spec.devices.accelerator import Accelerator
 from vllm_npu_spec.devices.ascend import binding, limits, stack, versions
+from vllm_npu_spec.devices.ascend.ways import OFFERS
 from vllm_npu_spec.devices.graph import Graph
 from vllm_npu_spec.devices.interface import ModelShape
 from vllm_npu_spec.ops.graph_params import RoleParams
@@ -21,6 +22,7 @@ class AscendDevice(Accelerator):
     name = "npu"
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
     ray_resource = "NPU"
+    offers = OFFERS
     block_size = limits.BLOCK_SIZE
     block_sizes = (limits.BLOCK_SIZE,)
     max_decode_rows = limits.MAX_DECODE_ROWS
@@ -60,15 +62,9 @@ class AscendDevice(Accelerator):
     def overlap_obstacle(self, shape: ModelShape, rows: int, slack: int) -> str | None:
         return limits.overlap_obstacle(shape, rows, slack)
 
-    def costly_slack(self, shape: ModelShape, rows: int, slack: int) -> str | None:
-        return limits.costly_slack(shape, rows, slack)
-
-    def use_fused(self, fused: bool) -> None:
-        self.kernels.fused = fused
-
     def spare_blocks(self, segments: int, reread: int) -> int:
-        """Attention wants as many blocks as its lengths add up to, with padding and slack."""
-        return 2 * segments + reread
+        """Attention wants as many blocks as its lengths add up to, with padding and headroom."""
+        return (2 + 2 * limits.HEADROOM // limits.BLOCK_SIZE) * segments + reread
 
     def open(self, index: int) -> None:
         self.load()

@@ -6,6 +6,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from vllm_npu_spec.devices.ascend.dispatch import Dispatch
 from vllm_npu_spec.ops.kernels import Routing
 from vllm_npu_spec.ops.packed import Packed
 
@@ -49,7 +50,7 @@ class LocalExperts:
 
     ids: range
     total: int
-    fused: bool
+    skips: bool  # the way `grouped_skip`
 
     def sort(
         self, x: Tensor, ids: Tensor, quantize: bool = False
@@ -73,7 +74,7 @@ class LocalExperts:
         weights = weights.to(rows.dtype)
         if len(self.ids) < self.total:
             remote = places < 0
-            if self.fused:  # CANN's kernel reads no row of weight 0, though no page promises it.
+            if self.skips:  # CANN's kernel reads no row of weight 0, though no page promises it.
                 weights = weights.masked_fill(remote.view(weights.shape), 0)
                 places = places.clamp(min=0)
             else:  # As documented, places are distinct: give each such choice a row of zeros.
@@ -91,7 +92,9 @@ def grouped_experts(
     x: Tensor,
     weights: Tensor,
     ids: Tensor,
+    dispatch: Dispatch | None = None,
 ) -> Tensor:
-    rows, places, counts, _ = local.sort(x, ids)
+    travel = dispatch or local
+    rows, places, counts, _ = travel.sort(x, ids)
     rows = down(torch_npu.npu_swiglu(gate_up(rows, counts)), counts)
-    return local.combine(rows, places, weights)
+    return travel.combine(rows, places, weights)

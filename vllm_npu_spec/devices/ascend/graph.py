@@ -14,25 +14,32 @@ from vllm_npu_spec.ops.graph_params import ROLES, RoleParams
 class Task:
     """A captured call that waits, in each replay, until the host has renewed its lengths.
 
-    `launch` must hold every tensor of the call: an update passes all arguments again.
+    `launch` must hold every tensor of the call: an update passes all arguments again. A steady
+    task keeps its arguments while its lengths stay the same, and is then only released.
     """
 
     def __init__(
-        self, launch: Callable[[list[int]], object], lengths: Callable[[], list[int]]
+        self,
+        launch: Callable[[list[int]], object],
+        lengths: Callable[[], list[int]],
+        is_steady: bool,
     ) -> None:
-        self.launch, self.lengths = launch, lengths
+        self.launch, self.lengths, self.is_steady = launch, lengths, is_steady
+        self._held = lengths()
         self.event = npu.ExternalEvent()
         stream = npu.current_stream()
         self.event.wait(stream)
         self.event.reset(stream)
         npu.graph_task_group_begin(stream)
-        launch(lengths())
+        launch(self._held)
         self.handle = npu.graph_task_group_end(stream)
 
     def update(self, stream: Any, lengths: list[int]) -> None:
-        npu.graph_task_update_begin(stream, self.handle)
-        self.launch(lengths)
-        npu.graph_task_update_end(stream)
+        if not self.is_steady or lengths != self._held:
+            npu.graph_task_update_begin(stream, self.handle)
+            self.launch(lengths)
+            npu.graph_task_update_end(stream)
+            self._held = lengths
         self.event.record(stream)
 
 

@@ -9,18 +9,11 @@ from torch import Tensor
 
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.ops.int8 import Int8Weight
+from vllm_npu_spec.ops.static import unpack_in_float16
 
 ALIGNMENT = 64  # of the inputs, and of the outputs in the NZ layout
 MAX_INPUTS = 18_432
 CHUNK = 1 << 25  # bytes unpacked at a time while loading
-
-
-def _unpack(values: Tensor) -> Tensor:
-    """As `int8.unpack`, but in float16: a right shift would run on the AI CPU."""
-    byte = values.view(torch.int8).half()
-    high = (byte / 16).floor()
-    low = byte - 16 * ((byte + 8) / 16).floor()
-    return torch.stack([low, high], -2).flatten(-3, -2)
 
 
 def _chunks(values: Tensor) -> tuple[Tensor, ...]:
@@ -38,13 +31,17 @@ def widen_if_unfit(weight: Int8Weight) -> Int8Weight:
         "--tensor-parallel-size or --enable-expert-parallel may give such a shape.",
         *(inputs, outputs, ALIGNMENT, MAX_INPUTS),
     )
-    values = torch.cat([_unpack(chunk).to(torch.int8) for chunk in _chunks(weight.values)])
+    values = torch.cat(
+        [unpack_in_float16(chunk).to(torch.int8) for chunk in _chunks(weight.values)]
+    )
     return Int8Weight(values.view(*weight.scale.shape, inputs), weight.scale)
 
 
 def correction(weight: Int8Weight) -> Tensor:
     """[..., out] float32. ModelSlim's `scale_bias` would serve only some parallel sizes."""
-    sums = [_unpack(chunk).sum(-1, dtype=torch.float32) for chunk in _chunks(weight.values)]
+    sums = [
+        unpack_in_float16(chunk).sum(-1, dtype=torch.float32) for chunk in _chunks(weight.values)
+    ]
     return 8 * torch.cat(sums).view(weight.scale.shape) * weight.scale
 
 

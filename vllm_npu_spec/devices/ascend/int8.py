@@ -7,6 +7,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_npu_spec.devices.ascend import int4
+from vllm_npu_spec.devices.ascend.dispatch import Dispatch
 from vllm_npu_spec.devices.ascend.experts import LocalExperts, grouped_experts
 from vllm_npu_spec.devices.ascend.limits import MAX_FUSED_GATE_UP
 from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput
@@ -131,18 +132,25 @@ class Grouped(NamedTuple):
         return Quantized(rows, steps, x.dtype)
 
 
-def pack_experts(gate_up: Int8Weight, down: Int8Weight, local: LocalExperts) -> Experts:
+def pack_experts(gate_up: Int8Weight, down: Int8Weight, local: LocalExperts, fuse: bool) -> Experts:
     first, second = (Grouped.of(int4.widen_if_unfit(weight)) for weight in (gate_up, down))
     # The matmul with SwiGLU takes 4-bit weights for four times their size, and goes out of bounds.
-    if local.fused and first.correction is None and gate_up.scale.shape[1] <= MAX_FUSED_GATE_UP:
+    if fuse and first.correction is None and gate_up.scale.shape[1] <= MAX_FUSED_GATE_UP:
         return Packed(_fused_experts, first, second, local)
     linears = (Packed(Grouped.quantize_and_multiply, weight) for weight in (first, second))
     return Packed(grouped_experts, *linears, local)
 
 
 def _fused_experts(
-    gate_up: Grouped, down: Grouped, local: LocalExperts, x: Tensor, weights: Tensor, ids: Tensor
+    gate_up: Grouped,
+    down: Grouped,
+    local: LocalExperts,
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    dispatch: Dispatch | None = None,
 ) -> Tensor:
-    rows, places, counts, steps = local.sort(x, ids, quantize=True)
+    travel = dispatch or local
+    rows, places, counts, steps = travel.sort(x, ids, quantize=True)
     rows = down.multiply(gate_up.gated(Quantized(rows, steps, x.dtype), counts), counts)
-    return local.combine(rows, places, weights)
+    return travel.combine(rows, places, weights)

@@ -11,10 +11,7 @@ MAX_LEN = MAX_CONTEXT - 3 * MAX_DECODE_ROWS  # which leaves room for drafts and 
 MLA_SIZES = (512, 64, 128, 128)  # latent, rotary, query without rotary, value
 INDEXER_COUNTS = {*range(1, 2049), *range(3072, 8193, 1024)}
 MAX_FUSED_GATE_UP = 10_240  # an expert's outputs, for the matmul that includes SwiGLU
-# Query rows times heads, for one KV head. MLA does 1.9 operations a byte for each, so beyond this
-# many it is bound by arithmetic. GQA stops splitting a long KV over the cores beyond as many.
-FREE_ROWS = 128
-TOLERATED_SLOWDOWN = 1.25  # of attention, for the sake of overlap; an estimate
+HEADROOM = 192  # keys that masked attention declares beyond a request's own, when it renews them
 
 
 def check_chip(name: str) -> None:
@@ -42,26 +39,6 @@ def overlap_obstacle(shape: ModelShape, rows: int, slack: int) -> str | None:
         return "context parallelism needs exact lengths"
     if shape.latent_size and rows + slack > MAX_DECODE_ROWS:  # GQA takes any number
         return f"so many drafts would need {rows + slack} of {MAX_DECODE_ROWS} query rows"
-    return None
-
-
-def costly_slack(shape: ModelShape, rows: int, slack: int) -> str | None:
-    if shape.indexer:
-        return None
-    if shape.latent_size:
-        exact, slack_too = (latent_heads(shape.heads) * n for n in (rows, rows + slack))
-        if (slowdown := slack_too / max(exact, FREE_ROWS)) > TOLERATED_SLOWDOWN:
-            return (
-                f"its slack rows would make MLA at {shape.heads} heads a rank take about "
-                f"{slowdown:.2f} times as long"
-            )
-    elif (group := shape.heads // shape.kv_heads) * rows <= FREE_ROWS < group * (rows + slack):
-        return (
-            f"its slack rows would keep attention, at {group} heads for each KV head, from "
-            "splitting long texts over the cores"
-        )
-    elif rows + slack > MAX_DECODE_ROWS and group * rows > FREE_ROWS:
-        return f"its slack rows would double attention's work, at {group} heads for each KV head"
     return None
 
 

@@ -7,15 +7,21 @@ import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
 
-from vllm_npu_spec.devices.ascend.attention import CAUSAL, fused_by_head
+from vllm_npu_spec.devices.ascend.attention import CAUSAL
 from vllm_npu_spec.devices.ascend.limits import latent_heads
-from vllm_npu_spec.ops.span import KVCache
+from vllm_npu_spec.ops.span import KVCache, Span
 from vllm_npu_spec.ops.sparse import SparseAttention
+from vllm_npu_spec.ops.ways import Ways, unless_torch
 
 ABSORBED = 2  # the `attention_mode` of MLA
 
 
 class AscendSparse(SparseAttention):
+    def __init__(self, span: Span, ways: Ways) -> None:
+        super().__init__(span)
+        self.ways, self.plain = ways, SparseAttention
+
+    @unless_torch("indexer")
     def select(self, query: Tensor, weights: Tensor, pages: Tensor, count: int) -> Tensor:
         selection, _ = torch_npu.npu_lightning_indexer(
             query.contiguous(),
@@ -31,44 +37,41 @@ class AscendSparse(SparseAttention):
         )
         return selection[:, 0]
 
+    @unless_torch("sparse_attention")
     def attend(
         self, query: Tensor, query_rope: Tensor, cache: KVCache, selection: Tensor, scale: float
     ) -> Tensor:
-        heads = query.shape[1]
-        if extra := latent_heads(heads) - heads:
-            query, query_rope = (F.pad(x, (0, 0, 0, extra)) for x in (query, query_rope))
-        out, _, _ = torch_npu.npu_sparse_flash_attention(
-            query.contiguous(),
-            cache.key,
-            cache.key,
-            selection[:, None],
-            scale,
-            block_table=self.span.block_table,
-            actual_seq_lengths_query=self.span.layout.query_start_loc[1:],
-            actual_seq_lengths_kv=self.span.seq_lens,
-            query_rope=query_rope.contiguous(),
-            key_rope=cache.value,
-            sparse_block_size=1,
-            layout_query="TND",
-            layout_kv="PA_BSND",
-            sparse_mode=CAUSAL,
-            attention_mode=ABSORBED,
-        )
-        return out[:, :heads]
+        return attend_to_selection(self.span, query, query_rope, cache, selection, 1, scale)
 
 
-class FusedSparse(AscendSparse):
-    """With no copy between attention and its up-projections."""
-
-    def absorbed(
-        self,
-        query: Tensor,
-        query_rope: Tensor,
-        cache: KVCache,
-        selection: Tensor,
-        scale: float,
-        key_up: Tensor,
-        value_up: Tensor,
-    ) -> Tensor:
-        out = self.attend(fused_by_head(query, key_up), query_rope, cache, selection, scale)
-        return fused_by_head(out, value_up)
+def attend_to_selection(
+    span: Span,
+    query: Tensor,
+    query_rope: Tensor,
+    cache: KVCache,
+    selection: Tensor,
+    run: int,
+    scale: float,
+) -> Tensor:
+    """Each entry of the `selection` names a `run` of so many keys."""
+    heads = query.shape[1]
+    if extra := latent_heads(heads) - heads:
+        query, query_rope = (F.pad(x, (0, 0, 0, extra)) for x in (query, query_rope))
+    out, _, _ = torch_npu.npu_sparse_flash_attention(
+        query.contiguous(),
+        cache.key,
+        cache.key,
+        selection[:, None],
+        scale,
+        block_table=span.block_table,
+        actual_seq_lengths_query=span.layout.query_start_loc[1:],
+        actual_seq_lengths_kv=span.seq_lens,
+        query_rope=query_rope.contiguous(),
+        key_rope=cache.value,
+        sparse_block_size=run,
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        sparse_mode=CAUSAL,
+        attention_mode=ABSORBED,
+    )
+    return out[:, :heads]

@@ -40,7 +40,7 @@ class CpuKernels(Kernels):
     def __init__(self) -> None:
         self._weight_memory = WeightMemory()
 
-    def plan_attention(self, span: Span) -> PagedAttention:
+    def plan_attention(self, span: Span, latent: bool = False) -> PagedAttention:
         return CpuAttention(span)
 
     def plan_sparse(self, span: Span) -> SparseAttention:

@@ -48,7 +48,8 @@ class CudaAttention(PagedAttention):
         if params is None:
             return torch.empty(shape, dtype=torch.float32, device=device)
         tensor = params.workspace.take(name, shape, torch.float32, device)
-        params.tasks.append(tensor)  # The graph holds only its address, and a workspace may grow.
+        if not params.warm_up:  # The graph holds only its address, and a workspace may grow.
+            params.tasks.append(tensor)
         return tensor
 
     def _with_vllm(self, query: Tensor, cache: KVCache, scale: float, window: int | None) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from vllm_npu_spec.devices.accelerator import Accelerator
 from vllm_npu_spec.devices.ascend.limits import MAX_DECODE_ROWS
 from vllm_npu_spec.devices.cuda.graph import CudaGraph
+from vllm_npu_spec.devices.cuda.ways import OFFERS
 from vllm_npu_spec.devices.graph import Graph
 from vllm_npu_spec.devices.interface import Binding
 from vllm_npu_spec.ops.graph_params import RoleParams
@@ -22,6 +23,7 @@ class CudaDevice(Accelerator):
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
     ray_resource = "GPU"
+    offers = OFFERS
     block_size = 16
     max_decode_rows = MAX_DECODE_ROWS  # Ascend's, so that what starts here starts there too
     block_sizes = (16, 32, 64, 128, 256)

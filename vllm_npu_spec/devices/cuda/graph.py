@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ class CudaGraph(Graph):
         self._graph, self._pool = torch.cuda.CUDAGraph(), pool
 
     def capture(self, work: Callable[[RoleParams], Result]) -> Result:
-        work({})  # Triton compiles, and cuBLAS and NCCL set themselves up, on first use.
+        # Triton compiles, and cuBLAS and NCCL set themselves up, on first use.
+        work({role: replace(each, warm_up=True) for role, each in self.graph_params.items()})
         collecting = gc.isenabled()
         gc.disable()  # Collecting a dropped graph would free it, which breaks a capture.
         try:

@@ -12,7 +12,7 @@ from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.layers.attention.prefills import Prefills
 from vllm_npu_spec.ops.kernels import Latents
-from vllm_npu_spec.ops.paged import Attended, by_head, merge_pair
+from vllm_npu_spec.ops.paged import Attended, merge_pair
 from vllm_npu_spec.ops.span import KVCache, Layout
 
 HISTORY_CHUNK = 4096  # cached tokens that the prefills expand at a time
@@ -131,11 +131,12 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
         return get_device().kernels.causal_attention(query, *self._expand(*new), layout, self.scale)
 
     def _decode(self, meta: Metadata, query: Tensor, query_rope: Tensor, *new: Tensor) -> Tensor:
-        cache, scale = self.kv_cache, self.scale
+        cache, scale, paged = self.kv_cache, self.scale, meta.latent_paged
+        ups, by_head = (self.key_up, self.value_up), get_device().kernels.by_head
         if meta.keyless is None:
-            return meta.paged.absorbed(query, query_rope, cache, scale, self.key_up, self.value_up)
+            return paged.absorbed(query, query_rope, cache, scale, *ups, by_head)
         absorbed = by_head(query, self.key_up)
-        out, lse = meta.shard.attend(meta.paged, meta.keyless, absorbed, query_rope, cache, scale)
+        out, lse = meta.shard.attend(paged, meta.keyless, absorbed, query_rope, cache, scale)
         out = by_head(out, self.value_up)
         if not meta.history_only:
             return out

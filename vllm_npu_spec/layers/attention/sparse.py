@@ -56,9 +56,9 @@ class SparseLatentAttention(LatentAttention):
             shared.selection = _Pass.of(first).selection.index_select(0, last)
         elif self.parts.indexer:
             shared.selection = self._select(shared, positions, hidden, low_rank)
-        keys, ups = (self.kv_cache, shared.selection), (self.key_up, self.value_up)
-        out = shared.attention.absorbed(query, query_rope, *keys, self.scale, *ups)
-        return self.parts.o_proj(out.flatten(1))[0]
+        by_head, keys = get_device().kernels.by_head, (self.kv_cache, shared.selection)
+        out = shared.attention.attend(by_head(query, self.key_up), query_rope, *keys, self.scale)
+        return self.parts.o_proj(by_head(out, self.value_up).flatten(1))[0]
 
     def _select(self, shared: _Pass, positions: Tensor, hidden: Tensor, low_rank: Tensor) -> Tensor:
         """Cache the indexer's new keys, and rank all keys. No constant factor changes that order.

@@ -10,8 +10,8 @@ from typing import Any
 
 import psutil
 
+from vllm_npu_spec.proof.child import Child, Died
 from vllm_npu_spec.tools.bench.workload import BenchError, Case, Contender, Prompts, Sample
-from vllm_npu_spec.tools.child import Child, Died
 
 EXIT_SECONDS = 30
 # A container's memory limit, under cgroup v2 and v1.

@@ -1,10 +1,6 @@
-"""The probes, in the order they run. Each is the function of its name in `probes/<group>.py`."""
+"""The probes, in the order they run. Each is in `probes/<group>.py` or `probes/trials.py`."""
 
 from dataclasses import dataclass
-
-
-class NotApplicable(Exception):
-    """Raised by a probe that can show nothing on this host. Its row neither passes nor fails."""
 
 
 @dataclass(frozen=True)
@@ -23,17 +19,9 @@ class Probe:
 
 PAGED = ("paged_attention",)
 DENSE = ("rms_norm", "add_rms_norm", "swiglu", "rope", "linear", "write_kv", *PAGED)
-NO_MLA = "MLA models such as DeepSeek cannot run here."
-NO_SPARSE = "DeepSeek-V3.2 and GLM-5 cannot run here."
-NO_MOE = "MoE models cannot run here."
-NO_INT8 = "Use a checkpoint that is not quantized."
-NO_INT4 = "Use a checkpoint in W8A8 or in floats."
 NO_HYBRID = "Serve no hybrid model."
-NO_DRAFTS = "Serve without --speculative-config."
 NO_DCP = "Serve without --decode-context-parallel-size."
-NO_FUSED = (
-    """Set npu_spec.fused: false, with --additional-config '{"npu_spec": {"fused": false}}'."""
-)
+DROPPED = "An engine finds this at start-up, and takes another way."
 NO_GRAPHS = "Serve with --enforce-eager."
 
 PROBES = (
@@ -48,30 +36,31 @@ PROBES = (
         "kernels",
         "wide_rope",
         "rotary embedding at the head counts of large models",
-        "Raise --tensor-parallel-size, or on Ascend install a later CANN.",
+        DROPPED,
         ("rope",),
     ),
     Probe("kernels", "linear", "linear layer"),
-    Probe("kernels", "route", "MoE routing: softmax, sigmoid and grouped", NO_MOE),
-    Probe("kernels", "experts", "MoE experts", NO_MOE, ("swiglu",)),
+    Probe("kernels", "route", "MoE routing: softmax, sigmoid and grouped", DROPPED),
+    Probe("kernels", "experts", "MoE experts", DROPPED, ("swiglu",)),
     Probe(
         "kernels",
         "remote_experts",
         "experts of other ranks add nothing",
-        NO_FUSED,
+        DROPPED,
         ("experts", "swiglu"),
     ),
     Probe(
         "kernels",
         "masked_experts",
-        "the same with npu_spec.fused off",
-        "Serve without --enable-expert-parallel.",
+        "the same, with their rows zeroed",
+        DROPPED,
         ("experts", "swiglu"),
     ),
-    Probe("int8", "int8_linear", "W8A8 linear layer, dynamic and static", NO_INT8),
-    Probe("int8", "int8_experts", "W8A8 experts", NO_INT8, ("experts", "int8_linear")),
-    Probe("int8", "int4_linear", "W4A8 linear layer", NO_INT4, ("int8_linear",)),
-    Probe("int8", "int4_experts", "W4A8 experts", NO_INT4, ("int8_experts", "int4_linear")),
+    Probe("kernels", "side_stream", "shared experts on a second stream", DROPPED),
+    Probe("int8", "int8_linear", "W8A8 linear layer, dynamic and static", DROPPED),
+    Probe("int8", "int8_experts", "W8A8 experts", DROPPED, ("experts", "int8_linear")),
+    Probe("int8", "int4_linear", "W4A8 linear layer", DROPPED, ("int8_linear",)),
+    Probe("int8", "int4_experts", "W4A8 experts", DROPPED, ("int8_experts", "int4_linear")),
     Probe("kernels", "top_k_top_p", "top-k and top-p"),
     Probe("kernels", "noise", "the sampler's int64 hash is exact", "Use temperature 0."),
     Probe("kernels", "draw", "tokens are drawn by that hash", "Use temperature 0."),
@@ -81,9 +70,9 @@ PROBES = (
     Probe("attention", "dense_attention", "attention with no cache", needs=PAGED),
     Probe("attention", "small_heads", "grouped heads of size 64", needs=PAGED),
     Probe("attention", "window", "sliding window", needs=PAGED),
-    Probe("attention", "mla", "MLA decode", NO_MLA, PAGED),
-    Probe("attention", "slack_rows", "slack rows see exact lengths", NO_DRAFTS, PAGED),
-    Probe("attention", "slack_window", "slack rows with a window", NO_DRAFTS, PAGED),
+    Probe("attention", "mla", "MLA decode", DROPPED, PAGED),
+    Probe("attention", "slack_rows", "slack rows see exact lengths", DROPPED, PAGED),
+    Probe("attention", "slack_window", "slack rows with a window", DROPPED, PAGED),
     Probe(
         "block",
         "block_attention",
@@ -91,7 +80,9 @@ PROBES = (
         "Use another speculative method than dflash or dspark.",
         (*PAGED, "dense_attention", "slack_rows"),
     ),
-    Probe("attention", "slack_mla", "slack rows with MLA", NO_MLA, PAGED),
+    Probe("attention", "masked_attention", "attention under a mask that the graph fills", DROPPED),
+    Probe("attention", "sparse_mla", "MLA on the sparse operator, with all blocks", DROPPED),
+    Probe("attention", "slack_mla", "slack rows with MLA", DROPPED, PAGED),
     Probe(
         "attention",
         "long_mask",
@@ -122,8 +113,8 @@ PROBES = (
         ("write_kv", *PAGED, "overlapping_views"),
     ),
     Probe("attention", "event_order", "back-to-back replays keep their lengths", NO_GRAPHS, PAGED),
-    Probe("sparse", "indexer", "the indexer selects the best keys, and pads with -1", NO_SPARSE),
-    Probe("sparse", "sparse_attention", "MLA over selected keys", NO_SPARSE, ("indexer",)),
+    Probe("sparse", "indexer", "the indexer selects the best keys, and pads with -1", DROPPED),
+    Probe("sparse", "sparse_attention", "MLA over selected keys", DROPPED, ("indexer",)),
     Probe(
         "sparse",
         "kept_selection",
@@ -142,12 +133,12 @@ PROBES = (
         "sparse",
         "sparse_absorbed",
         "sparse attention with its matmuls by head",
-        NO_FUSED,
+        DROPPED,
         ("indexer", "sparse_attention"),
     ),
     Probe("delta", "delta_prefill", "hybrid models' state after a prompt", NO_HYBRID),
     Probe("delta", "delta_rollback", "their state after accepted drafts", NO_HYBRID),
-    Probe("delta", "delta_half_state", "the same, if it is asked for in 16 bits", NO_FUSED),
+    Probe("delta", "delta_half_state", "the same, if it is asked for in 16 bits", DROPPED),
     Probe(
         "delta",
         "large_states",
@@ -156,14 +147,14 @@ PROBES = (
         ("delta_rollback", "delta_half_state"),
     ),
     Probe("delta", "wide_heads", "grouped heads of size 256", NO_HYBRID, PAGED),
-    Probe("fused", "attention_output", "attention fills the layer's output", NO_FUSED, PAGED),
-    Probe("fused", "absorbed_mla", "MLA decode with its matmuls by head", NO_FUSED, ("mla",)),
-    Probe("fused", "latent_rope", "MLA's interleaved rope", NO_FUSED),
-    Probe("fused", "latent_store", "MLA's norm, rope and KV write in one", NO_FUSED),
-    Probe("fused", "attention_merge", "the merge of a prefill with its history", NO_FUSED),
-    Probe("fused", "swiglu_experts", "W8A8 experts with SwiGLU in their matmul", NO_FUSED),
-    Probe("fused", "static_norm", "RMS norm with static int8 output", NO_FUSED),
-    Probe("fused", "dynamic_norm", "RMS norm with dynamic int8 output", NO_FUSED),
+    Probe("fused", "attention_output", "attention fills the layer's output", DROPPED, PAGED),
+    Probe("fused", "absorbed_mla", "MLA decode with its matmuls by head", DROPPED, ("mla",)),
+    Probe("fused", "latent_rope", "MLA's interleaved rope", DROPPED),
+    Probe("fused", "latent_store", "MLA's norm, rope and KV write in one", DROPPED),
+    Probe("fused", "attention_merge", "the merge of a prefill with its history", DROPPED),
+    Probe("fused", "swiglu_experts", "W8A8 experts with SwiGLU in their matmul", DROPPED),
+    Probe("fused", "static_norm", "RMS norm with static int8 output", DROPPED),
+    Probe("fused", "dynamic_norm", "RMS norm with dynamic int8 output", DROPPED),
     Probe(
         "collectives",
         "graph_collectives",

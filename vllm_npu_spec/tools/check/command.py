@@ -6,9 +6,12 @@ import platform
 import textwrap
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict
 from importlib import metadata
 
+from vllm_npu_spec.ops.ways import Ways
+from vllm_npu_spec.proof import store
 from vllm_npu_spec.tools.check.catalogue import PROBES
 from vllm_npu_spec.tools.check.probing import SOUND, Result, run_probes
 
@@ -48,10 +51,18 @@ def run(args: argparse.Namespace) -> int:
         if not args.json:
             print(row(result), flush=True)
     passed = all(result.status in SOUND for result in results)
+    verdicts = stored_verdicts()
     if args.json:
-        report = {"passed": passed, "versions": facts, "probes": [asdict(r) for r in results]}
+        report = {
+            "verdicts": verdicts,
+            "passed": passed,
+            "versions": facts,
+            "probes": [asdict(r) for r in results],
+        }
         print(json.dumps(report, indent=2))
     else:
+        for record in verdicts:
+            print("", *verdict_rows(record), sep="\n")
         print("", *(f"{name:<14} {value}" for name, value in facts.items()), "", sep="\n")
         counts = Counter[str](result.status for result in results)
         counts["not run"] = len(probes) - len(results)
@@ -70,6 +81,21 @@ def package_versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             versions[name] = "not installed"
     return versions
+
+
+def stored_verdicts() -> list[dict]:
+    """What engines have found at their first start on this host."""
+    return [record.model_dump() | {"file": str(path)} for path, record in store.read_all()]
+
+
+def verdict_rows(record: dict) -> Iterator[str]:
+    sizes = ", ".join(map(str, record["sizes"]))
+    yield f"Ways of {record['model']}, with ms a step at batch {sizes} ({record['file']})"
+    for work, in_use in Ways(record["ways"]).in_words().items():
+        yield f"  {work:<17}{in_use}"
+        for way, fault in record["faults"][work].items():
+            times = ", ".join(f"{1000 * x:.2f}" if x else "-" for x in record["seconds"][work][way])
+            yield f"    {way:<15}{fault or times}"
 
 
 def row(result: Result) -> str:

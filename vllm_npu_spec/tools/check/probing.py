@@ -4,15 +4,17 @@ import json
 import os
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
-from vllm_npu_spec.tools.check.catalogue import NotApplicable, Probe
+from vllm_npu_spec.proof.child import Child, Died, Hung
+from vllm_npu_spec.proof.errors import NotApplicable
+from vllm_npu_spec.tools.check.catalogue import Probe
 from vllm_npu_spec.tools.check.probes import install
-from vllm_npu_spec.tools.child import Child, Died, Hung
 
 SLOW_SECONDS = 180.0
 SOUND = ("pass", "n/a")
@@ -63,10 +65,18 @@ def _serve(pipe: Connection) -> None:
         pipe.send(json.dumps(_run(*pipe.recv()) | {"facts": install.facts}))
 
 
+def _function(group: str, name: str) -> Callable[..., str]:
+    if group != "install":
+        from vllm_npu_spec.tools.check.probes import trials
+
+        if name in trials.PROBES:
+            return partial(trials.run, name)
+    return getattr(import_module(f"vllm_npu_spec.tools.check.probes.{group}"), name)
+
+
 def _run(group: str, name: str, *arguments: str) -> dict[str, Any]:
     try:
-        probe = getattr(import_module(f"vllm_npu_spec.tools.check.probes.{group}"), name)
-        return {"status": "pass", "detail": probe(*arguments), "usable": True}
+        return {"status": "pass", "detail": _function(group, name)(*arguments), "usable": True}
     except NotApplicable as reason:
         return {"status": "n/a", "detail": str(reason), "usable": True}
     except Exception as error:

@@ -41,11 +41,11 @@ class _Allocation:
 
 
 class Card(Memory):
-    def __init__(self) -> None:
+    def __init__(self, total: int | None = None) -> None:
         super().__init__()
         self.purpose = "other"  # of what is being allocated
         self.high_water = 0  # of `reserved`
-        self._total = super().total()
+        self._total = total or super().total()
         self._live = self._unpooled = 0
         self._pools: dict[object, _Pool] = {}
         self._allocations: dict[int, _Allocation] = {}  # by storage

@@ -3,7 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from pydantic import ValidationError
 
 from vllm_npu_spec.tools.dry_run.options import UsageError
 
@@ -12,6 +16,7 @@ _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _BLOCK_LAYERS = "aux_hidden_state_layer_ids"  # speculators' name, for DFlash and DSpark
 _STATIC = ("weight", "deq_scale", "quant_bias", "input_scale", "input_offset")
 _DYNAMIC = ("weight", "weight_scale", "weight_offset")
+_DELTA_NET = ("in_proj_qkv", "in_proj_z", "out_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
 DERIVED = (
     "The folder has no quant_model_description.json, so ModelSlim's usual W8A8 mix is assumed: "
@@ -21,11 +26,33 @@ DERIVED = (
 FOUR_BITS = "The folder's name says W4A8, so the routed experts' weights are taken to have 4 bits."
 
 
-def _read_config(folder: str) -> dict:
+def folder_of(model: str) -> str:
+    """A local folder, or the cached one of a name on the hub. No weights are fetched."""
+    if Path(model).is_dir():
+        return model
     try:
-        return json.loads(Path(folder, "config.json").read_text())
+        config = hf_hub_download(model, "config.json")
     except (OSError, ValueError) as error:
-        raise UsageError(f"{folder} must be a local folder with a config.json ({error}).") from None
+        raise UsageError(
+            f"{model} must be a local folder, or a name on the hub, with a config.json. "
+            f"{first_sentence(error)}"
+        ) from None
+    with suppress(OSError):
+        hf_hub_download(model, _DESCRIPTION)
+    return str(Path(config).parent)
+
+
+def first_sentence(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return error.errors()[0]["msg"].removeprefix("Value error, ")
+    return str(error).strip().partition("\n")[0]
+
+
+def read_config(folder: str) -> dict:
+    try:
+        return json.loads(Path(folder, "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{folder} must be a folder with a config.json ({error}).") from None
 
 
 def _mirror(source: str, target: Path, files: dict[str, dict]) -> str:
@@ -42,7 +69,8 @@ def prepare_target(
     source: str, target: Path, layers: int | None, modelslim: bool
 ) -> tuple[str, list[str]]:
     """Returns the folder to serve, and notes for the report."""
-    config, notes = _read_config(source), []
+    name, source = Path(source).resolve().name, folder_of(source)
+    config, notes = read_config(source), []
     text = config.get("text_config") or config
     files, depth = {"config.json": config}, text.get("num_hidden_layers", 0)
     found = sorted(Path(source).glob("quant_model_description*.json"))
@@ -55,7 +83,7 @@ def prepare_target(
         for file in found:
             files[file.name] = _cut(json.loads(file.read_text()), layers, depth)
     if modelslim and not found:
-        four_bits = "w4a8" in Path(source).resolve().name.lower()
+        four_bits = "w4a8" in name.lower()
         notes += [DERIVED, FOUR_BITS] if four_bits else [DERIVED]
         files[_DESCRIPTION] = {"version": "1.0.0"} | {
             f"{module}.{tensor}": kind
@@ -67,7 +95,7 @@ def prepare_target(
 
 def prepare_drafter(source: str, target: Path, layers: int | None) -> str:
     """A head of a cut target reads the first layers, since its own may be gone."""
-    config = _read_config(source)
+    config = read_config(source := folder_of(source))
     nested = config.get("eagle_config") or {}
     if layers and re.search("eagle3|draft_vocab_size|target_layer_ids", json.dumps(config), re.I):
         key = _BLOCK_LAYERS if _BLOCK_LAYERS in config else _AUX_LAYERS
@@ -103,6 +131,7 @@ def _usual_mix(config: dict, routed: str) -> Iterator[tuple[str, str]]:
     for layer in range(config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)):
         prefix = f"model.layers.{layer}"
         yield from ((f"{prefix}.self_attn.{name}", "W8A8") for name in attention)
+        yield from ((f"{prefix}.linear_attn.{name}", "W8A8_DYNAMIC") for name in _DELTA_NET)
         # Names that a layer does not have are never looked up, so each gets both kinds of MLP.
         mlps = dict.fromkeys(["mlp", "mlp.shared_experts"], "W8A8_DYNAMIC")
         mlps |= {f"mlp.experts.{i}": routed for i in range(experts)}

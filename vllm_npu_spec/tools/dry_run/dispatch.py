@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
@@ -17,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_npu_spec.tools.dry_run.card import Card
 from vllm_npu_spec.tools.dry_run.parts import Parts, source_line
 from vllm_npu_spec.tools.dry_run.traffic import Meter, Traffic, size
-from vllm_npu_spec.tools.sim import strict
+from vllm_npu_spec.tools.sim import streams, strict
 from vllm_npu_spec.tools.sim.ai_cores import leaves_ai_cores
 from vllm_npu_spec.tools.sim.errors import CaptureError, HostTensorError, SimError, require
 from vllm_npu_spec.tools.sim.kernels.registry import check_limits, complete
@@ -46,7 +47,10 @@ class Launch(NamedTuple):
     operation: Operation
     part: str
     line: str
-    updated: bool = False  # a task, whose lengths the host renews for each replay
+    replayed: bool = False
+    beside: bool = False  # on a second stream
+    is_task: bool = False  # The host releases it in each replay.
+    updated: bool = False  # And in this one, it also renewed its lengths.
 
 
 class _Fresh(NamedTuple):
@@ -128,7 +132,9 @@ class DryDevice(TorchDispatchMode):
 
     def _launch(self, operation: Operation, op: OpOverload, args: Any, kwargs: dict) -> None:
         if self.tape is not None:
-            self.tape.add(Launch(operation, self.parts.current, source_line()), op, args, kwargs)
+            beside = not streams.is_current_stream_capturing()
+            launch = Launch(operation, self.parts.current, source_line(), True, beside)
+            self.tape.add(launch, op, args, kwargs)
         elif self.launches is not None:
             self.launches.append(Launch(operation, self.parts.current, source_line()))
 
@@ -169,7 +175,9 @@ class DryDevice(TorchDispatchMode):
         if refusal and "fall back" in refusal:
             off_cores = "no NPU kernel, so it runs on the host"
         shape = tuple(tensors[0].shape) if tensors else ()
-        return run, Operation(name, KERNEL, traffic, shape, off_cores, refusal)
+        return run, Operation(
+            name, COLLECTIVE if traffic.ranks else KERNEL, traffic, shape, off_cores, refusal
+        )
 
     def _make(self, recipe: Any, tensors: list[Tensor], op: OpOverload) -> Any:
         if type(recipe) is _Fresh:
@@ -193,7 +201,16 @@ class DryDevice(TorchDispatchMode):
         on_device = any(tensor.is_meta for tensor in tensors)
         if on_device:
             _refuse_host_tensors(op, args, kwargs)
-            traffic = Traffic(max(map(size, tensors)))
+            largest = max(map(size, tensors))
+            (group,) = (
+                value
+                for name, value in by_name(op, args, kwargs).items()
+                if name == "process_group"
+            )
+            ranks = tuple(dist.get_process_group_ranks(dist.ProcessGroup.unbox(group)))
+            traffic = Traffic(
+                largest, sent=largest * (1 + ("allreduce" in op._opname)), ranks=ranks
+            )
             self._launch(Operation(op._opname.strip("_"), COLLECTIVE, traffic), op, args, kwargs)
         return op.redispatch(_CPU, *args, **kwargs)
 

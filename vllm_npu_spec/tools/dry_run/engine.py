@@ -30,7 +30,7 @@ from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.tools.dry_run import checkpoint, holders, report
 from vllm_npu_spec.tools.dry_run.card import Card
 from vllm_npu_spec.tools.dry_run.dispatch import DryDevice
-from vllm_npu_spec.tools.dry_run.options import UsageError
+from vllm_npu_spec.tools.dry_run.options import CHIP_NAMES, UsageError
 from vllm_npu_spec.tools.dry_run.ranks import first_rank
 from vllm_npu_spec.tools.dry_run.tape import CountingTape
 from vllm_npu_spec.tools.sim import graphs
@@ -41,8 +41,9 @@ DECODE_STEPS = 3
 
 def dry_run(options: Namespace) -> dict:
     """Returns the report. The process must be under npu-sim, with the dry run's `VARIABLES`."""
-    card_size = {"NPU_SIM_MEMORY_MB": str(round(options.card_gib * 1024))}
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, card_size):
+    card = {"NPU_SIM_MEMORY_MB": str(round(options.card_gib * 1024))}
+    card |= {"NPU_SIM_CHIP": CHIP_NAMES[options.chip]} if options.chip else {}
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, card):
         config, notes = _configure(options, Path(folder))
         batch, context = _workload(options, config)
         params = SamplingParams(
@@ -92,9 +93,14 @@ def _parser() -> FlexibleArgumentParser:
     return parser
 
 
-def _configure(options: Namespace, folder: Path) -> tuple[VllmConfig, list[str]]:
-    args = _parser().parse_args(options.line[1:])
+def parse_line(line: list[str]) -> Namespace:
+    args = _parser().parse_args(line[1:])
     ServeSubcommand().validate(args)
+    return args
+
+
+def _configure(options: Namespace, folder: Path) -> tuple[VllmConfig, list[str]]:
+    args = parse_line(options.line)
     source = args.model_tag or args.model
     args.model, notes = checkpoint.prepare_target(
         source, folder / "target", options.layers, args.quantization == "ascend"
@@ -107,8 +113,17 @@ def _configure(options: Namespace, folder: Path) -> tuple[VllmConfig, list[str]]
             spec["model"], folder / "drafter", options.layers
         )
     args.skip_tokenizer_init, args.use_tqdm_on_load = True, False
+    # These need a tokenizer, and act only on requests with a thinking budget or a grammar.
+    args.reasoning_parser = args.structured_outputs_config.reasoning_parser = ""
+    args.reasoning_config = None
     engine_args = AsyncEngineArgs.from_cli_args(args)
-    return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, args.headless), notes
+    config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, args.headless)
+    if config.kv_transfer_config:
+        config.kv_transfer_config = None
+        notes.append(
+            "The connector's flags are checked, but its transfers and buffers do not count."
+        )
+    return config, notes
 
 
 def _workload(options: Namespace, config: VllmConfig) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The figures of a dry run, as plain data. Sizes are in bytes, for one card."""
 
+import math
 import shlex
 from argparse import Namespace
 from collections import defaultdict
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 
 from vllm.config import VllmConfig
 
-from vllm_npu_spec.tools.dry_run import parts
+from vllm_npu_spec.tools.dry_run import estimate, parts
 from vllm_npu_spec.tools.dry_run.dispatch import COLLECTIVE, KERNEL, TRANSFER, Launch
 
-COUNT = "This is a count, never a timing: nothing ran on an NPU."
+COUNT = "These are counts, and estimates from them: nothing ran on an NPU."
+STEADY_STEPS = 480
 
 
 class Step(NamedTuple):
@@ -34,7 +36,11 @@ def build(
     context: int,
 ) -> dict:
     card, cache = executor.device.card.total(), config.cache_config
-    share = None if cache.kv_cache_memory_bytes else cache.resolved_gpu_memory_utilization
+    share, worker = cache.resolved_gpu_memory_utilization, executor.driver_worker.worker
+    decode = _step(executor.steps[-1], config) | _decode(
+        executor.steps[-1], worker, options, context
+    )
+    decode["floor"]["state"] = 2 * batch * _state_bytes(worker)
     prefill = max(executor.steps, key=lambda step: (step.prompt_tokens, len(step.launches)))
     return {
         "line": shlex.join(options.line),
@@ -43,17 +49,67 @@ def build(
         "layers": config.model_config.get_total_num_hidden_layers(),
         "batch": batch,
         "context": context,
-        "graphs": executor.collective_rpc("graph_stats")[0]["graphs"],
+        "max_model_len": config.model_config.max_model_len,
+        **{key: worker.graph_stats()[key] for key in ("graphs", "ways")},
         "memory": {
             "card": card,
-            "allowed": int(card * share) if share else card,
+            "allowed": card if cache.kv_cache_memory_bytes else int(card * share),
+            "share": share,
             "split": dict(executor.split.most_common()),
             "peaks": executor.peaks,
             "cache_tokens": cache_tokens(config),
         },
         "prefill": _step(prefill, config),
-        "decode": _step(executor.steps[-1], config),
+        "decode": decode,
     }
+
+
+def _state_bytes(worker: Any) -> int:
+    """Of one request's recurrent state, which a step must read once and write once."""
+    kept = (layer.per_row.get("states") for layer in worker.cache.layers.values())
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in kept if each)
+
+
+def _decode(step: Step, worker: Any, options: Namespace, context: int) -> dict:
+    launcher, k = worker.runner.launcher, step.tokens // step.requests - 1
+    size = launcher.graphs.padded_size(step.requests)
+    batch = launcher.decode_batch(size or step.requests, k)
+    steps = min(STEADY_STEPS, (worker.model_config.max_model_len - context) // (k + 1))
+    updates = _mean_updates(launcher.graphs.tasks_of(size, k), batch, steps) if size else 0
+    host = estimate.STEP + estimate.host_seconds(step.launches, updates)
+    overlaps = worker.scheduler_config.async_scheduling and batch.slack == launcher.decisions.slack
+    estimates = {}
+    for name, chip in estimate.CHIPS.items():
+        by_part: defaultdict[str, float] = defaultdict(float)
+        by_kind: defaultdict[str, float] = defaultdict(float)
+        for launch in step.launches:
+            ms = 1000 * estimate.device_seconds(launch, chip)
+            by_part[launch.part] += ms
+            by_kind[_kind(launch)] += ms
+        device = sum(by_part.values())
+        step_ms = max(device + (0 if overlaps else 1000 * estimate.STEP), 1000 * host)
+        estimates[name] = {"device_ms": device, "host_ms": 1000 * host, "step_ms": step_ms}
+        if options.acceptance is not None:
+            estimates[name]["token_ms"] = step_ms / sum(options.acceptance**n for n in range(k + 1))
+        estimates[name] |= {"by_part": dict(by_part), "by_kind": dict(by_kind)}  # type: ignore[dict-item]
+    return {"mean_task_updates": updates, "estimate": estimates}
+
+
+def _mean_updates(tasks: list[Any], batch: Any, steps: int) -> float:
+    """Over a steady run in which every draft stands, and lengths therefore grow fastest."""
+    held, updates = {task.lengths: task.lengths() for task in tasks}, 0
+    for _ in range(steps):
+        batch.host_inputs[2] += batch.k + 1
+        before, held = held, {source: source() for source in held}
+        updates += sum(not t.is_steady or held[t.lengths] != before[t.lengths] for t in tasks)
+    return updates / max(1, steps)
+
+
+def _kind(launch: Launch) -> str:
+    traffic = launch.operation.traffic
+    if traffic.ranks or traffic.attends:
+        return "collectives" if traffic.ranks else "attention"
+    return "matmuls" if traffic.weights else "other"
 
 
 def _step(step: Step, config: VllmConfig) -> dict:

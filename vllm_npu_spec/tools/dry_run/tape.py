@@ -45,7 +45,11 @@ class CountingTape:
             for launch, task in self._steps:
                 if task:
                     task()
-                    launch = launch._replace(operation=counted.pop().operation, updated=True)
+                    handle = task.__self__  # type: ignore[attr-defined]
+                    renewed, handle.is_renewed = handle.is_renewed, False
+                    launch = launch._replace(
+                        operation=counted.pop().operation, is_task=True, updated=renewed
+                    )
                 counted.append(launch)
         finally:
             device.launches = outer

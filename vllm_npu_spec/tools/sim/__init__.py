@@ -9,7 +9,7 @@ speed. Importing this package does not import torch.
 | NPU_SIM_MEMORY_MB       | the device's memory (2048)                                     |
 | NPU_SIM_SHARED_BLOCKS=1 | lets attention's requests add up to more blocks than the cache |
 | NPU_SIM_STATS_DIR       | each process that loads the wheel keeps `<pid>.json` there     |
-| NPU_SIM_FAULT           | `<op name>:wrong`, `:hang` or `:crash` breaks one kernel       |
+| NPU_SIM_FAULT           | `<op name>:<fault>` breaks one kernel; see `faults.py`         |
 | NPU_SIM_DRY=1           | the device holds meta tensors; the dry run sets it             |
 """
 

@@ -2,7 +2,7 @@
 
 A replay runs, whole, once every event that it waits for has been recorded. Until then it is
 pending, and whatever would wait for it is reported instead of hanging. The rig is stricter than
-the device in one way: each task needs an update for each replay, even if its lists are unchanged.
+the device in one way: a task needs an update for each replay, unless a mask holds its real lengths.
 """
 
 import contextlib
@@ -50,6 +50,7 @@ class Task:
         self.op: Any = None
         self.arguments: dict = {}
         self.fixed: dict = {}
+        self.is_renewed = False  # since a dry run last asked
         self.updated_on: streams.Stream | None = None  # since the last replay
 
     def capture(self, op: OpOverload, arguments: dict) -> None:
@@ -57,6 +58,10 @@ class Task:
         require(alone, f"a task group holds attention's `.out` alone, not {op}", CaptureError)
         require(arguments["workspace"] is not None, "a task needs a workspace", CaptureError)
         self.op, self.arguments, self.fixed = op, freeze(arguments), _fixed_part(arguments)
+
+    @property
+    def is_masked(self) -> bool:
+        return self.arguments["sparse_mode"] == 0 and self.arguments["atten_mask"] is not None
 
     def run(self) -> None:
         self.op(**self.arguments)
@@ -109,7 +114,7 @@ class ExternalEvent:
             require(self.graph, "no graph waits for this ExternalEvent", UpdateError)
             require(not self.recorded, "an event is recorded twice for one replay", UpdateError)
             _require_not_blocked(stream)
-            for task in self.tasks:
+            for task in (task for task in self.tasks if task.updated_on or not task.is_masked):
                 missed = "missed update: an event is recorded, but its task was not updated"
                 require(task.updated_on, missed, MissedUpdateError)
                 race = "race: an event is recorded on another stream than its task's update"
@@ -213,6 +218,7 @@ class NPUGraph:
         self.tape = self.stream = self.group = self.last_replay = self._pool = None
         self.events: list[ExternalEvent] = []
         self.records = 0
+        self.forks: set[streams.Stream] = set()  # that have joined the capture, and not yet left it
 
     def pool(self) -> Any:
         return self._pool
@@ -236,6 +242,7 @@ class NPUGraph:
         require(STATE.capture is self, "this graph is not being captured", CaptureError)
         self.stop_recording()
         require(self.group is None, "a task group is still open", CaptureError)
+        require(not self.forks, "the capture does not wait for a second stream", CaptureError)
         self.tape = self._unfinished
         counters.totals["graphs"] += 1
         counters.publish()
@@ -245,7 +252,8 @@ class NPUGraph:
         self._recording.close()
 
     def _claim(self, op: OpOverload, args: Any, kwargs: dict) -> Callable | None:
-        _capturing(None, str(op))
+        if streams.current_stream() not in self.forks:
+            _capturing(None, str(op))
         if self.group is None:
             return None
         self.group.capture(op, complete(op, args, kwargs))
@@ -336,5 +344,6 @@ def graph_task_update_end(stream: "streams.Stream") -> None:
     with _abandoning_on_error(update and update.task.graph):
         require(update and update.stream is stream, "no update is open on this stream", UpdateError)
         require(update.arguments, "an update ends without an operator", UpdateError)
+    update.task.is_renewed = True
     update.task.arguments, update.task.updated_on = update.arguments, stream
     counters.totals["task_updates"] += 1

@@ -41,6 +41,7 @@ class _BindingLoader(SourceFileLoader):
         import torch
 
         dry = os.environ.get("NPU_SIM_DRY") == "1"
+        faults = "planted", os.environ.get("NPU_SIM_FAULT", "")
         module.BINDING = dataclasses.replace(
             module.BINDING,
             device_type="meta" if dry else "cpu",
@@ -48,7 +49,10 @@ class _BindingLoader(SourceFileLoader):
             dist_backend="fake" if dry else "gloo",
             check_torch_build=lambda: None,
             more_dtypes=(torch.float32,),
-            facts=(("hardware", "none: the NPU is simulated on the CPU"),),
+            facts=(("hardware", "none: the NPU is simulated on the CPU"), *filter(all, [faults])),
+            group_name=lambda group: group.group_name,
+            stopwatch="vllm_npu_spec.tools.dry_run.stopwatch:measure",
+            holds_values=not dry,
         )
 
 

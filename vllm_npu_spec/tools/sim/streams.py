@@ -61,6 +61,10 @@ class Stream:
 
     def wait_stream(self, stream: "Stream") -> None:
         _merge(self.clock, stream.clock)
+        if (graph := STATE.capture) and stream is graph.stream:
+            graph.forks.add(self)
+        elif graph and self is graph.stream:
+            graph.forks.discard(stream)
 
     def wait_event(self, event: "Event") -> None:
         event.wait(self)

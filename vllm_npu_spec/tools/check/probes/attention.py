@@ -1,31 +1,37 @@
 """Attention, and what the step assumes of it beyond the vendors' documentation."""
 
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
 
 from vllm_npu_spec.ops.graph_params import RoleParams
-from vllm_npu_spec.ops.span import Layout
-from vllm_npu_spec.tools.check.probes.compare import (
+from vllm_npu_spec.proof.compare import (
     DEVICE,
     DTYPE,
-    REFERENCE,
-    compare,
-    compare_kernel,
     error_of,
     new_graph,
-    on_device,
     on_host,
-    randn,
     remark,
+    using,
 )
-from vllm_npu_spec.tools.check.probes.requests import Requests
+from vllm_npu_spec.proof.requests import Requests
 
 DECODES = [4, 127, 128, 129, 254, 600, 9]  # KV lengths around the ends of blocks
 REPLAYS = 24
 
 
+@contextmanager
+def by_slack_rows() -> Iterator[None]:
+    """On Ascend. That way also takes requests with different numbers of queries in one graph."""
+    with ExitStack() as stack:
+        for work in ("attention", "latent_attention") if DEVICE.name == "npu" else ():
+            stack.enter_context(using(work, "rows_direct"))
+        yield
+
+
+@by_slack_rows()
 def _check(*cases: Requests) -> str:
     return remark(*(case.compare() for case in cases))
 
@@ -33,20 +39,6 @@ def _check(*cases: Requests) -> str:
 def paged_attention() -> str:
     lens = [1, 4, 16, 40, 150], [130, 4, 256, 300, 150]
     return _check(Requests(*lens), Requests(*lens, heads=2), Requests([1] * 7, DECODES))
-
-
-def dense_attention() -> str:
-    """At the sizes of an MLA prefill, whose keys are wider than its values."""
-    lens, scale = [1, 5, 140], 192**-0.5
-    query, key, value = randn(146, 4, 192), randn(146, 4, 192), randn(146, 4, 128)
-    layout, host_layout = Layout.of(lens, DEVICE.upload), Layout.of(lens, torch.from_numpy)
-    q, k, v = on_device((query, key, value))
-    floats = query.float(), key.float(), value.float()
-    want = partial(REFERENCE.causal_attention, *floats, host_layout, scale)
-    causal = compare(lambda _: DEVICE.kernels.causal_attention(q, k, v, layout, scale), want)
-    inputs = query[:20], key, value, (3, 17), (140, 6), scale
-    history = compare_kernel(lambda k, *a: k.history_attention(*a), *inputs, captured=False)
-    return remark(causal, history)
 
 
 def small_heads() -> str:
@@ -97,6 +89,7 @@ def shared_blocks() -> str:
     return _check(Requests([4] * 8, list(range(250, 258)), shared=True))
 
 
+@by_slack_rows()
 def event_order() -> str:
     """The host queues every replay without waiting, so an update that overtakes one shows."""
     target = Requests([4] * 3, [300] * 3, slack=3)

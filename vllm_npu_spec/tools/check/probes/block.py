@@ -5,9 +5,9 @@ from torch import Tensor
 
 from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.reference import read_pages
-from vllm_npu_spec.tools.check.probes.attention import DECODES
-from vllm_npu_spec.tools.check.probes.compare import DEVICE, compare, on_device, remark
-from vllm_npu_spec.tools.check.probes.requests import Requests
+from vllm_npu_spec.proof.compare import DEVICE, compare, on_device, remark
+from vllm_npu_spec.proof.requests import Requests
+from vllm_npu_spec.tools.check.probes.attention import DECODES, by_slack_rows
 
 
 def _check(size: int, slack: int, window: int | None = None) -> float | None:
@@ -34,6 +34,7 @@ def _check(size: int, slack: int, window: int | None = None) -> float | None:
     return compare(attend, torch.cat(want))
 
 
+@by_slack_rows()
 def block_attention() -> str:
     """With the host a step ahead: at K = 3, at K = 15, and at K = 1 with one query."""
     return remark(_check(4, 6), _check(16, 30), _check(1, 2), _check(8, 14, window=32))

@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.kernels import Kernels
 from vllm_npu_spec.ops.span import KVCache
-from vllm_npu_spec.tools.check.probes.compare import (
+from vllm_npu_spec.proof.compare import (
     DEVICE,
     DTYPE,
     LARGE,
@@ -18,7 +18,8 @@ from vllm_npu_spec.tools.check.probes.compare import (
     randn,
     remark,
 )
-from vllm_npu_spec.tools.check.probes.requests import BLOCK, LATENT, ROTARY, Requests
+from vllm_npu_spec.proof.requests import BLOCK, LATENT, ROTARY, Requests
+from vllm_npu_spec.tools.check.probes.attention import by_slack_rows
 
 
 def _write(slots: list[int]) -> str:
@@ -46,6 +47,7 @@ def padding_slot() -> str:
     return _write([-1, BLOCK + 3, -1, -1, 7, -1])
 
 
+@by_slack_rows()
 def overlapping_views() -> str:
     """The keys' spare blocks are the values' first, and neither starts at the pool's start."""
     requests, spare = Requests([4, 1], [130, 7]), 2

@@ -15,8 +15,7 @@ from vllm.distributed import (
 from vllm.utils.network_utils import get_open_port
 
 from vllm_npu_spec.devices.accelerator import Accelerator
-from vllm_npu_spec.tools.check.catalogue import NotApplicable
-from vllm_npu_spec.tools.check.probes.compare import (
+from vllm_npu_spec.proof.compare import (
     DEVICE,
     DTYPE,
     error_of,
@@ -25,6 +24,7 @@ from vllm_npu_spec.tools.check.probes.compare import (
     on_host,
     remark,
 )
+from vllm_npu_spec.proof.errors import NotApplicable
 from vllm_npu_spec.tools.check.probing import SLOW_SECONDS, Prober
 
 RANKS, TOKENS, HIDDEN, REPLAYS = 2, 12, 1024, 8

@@ -15,8 +15,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from vllm import LLM, SamplingParams
 
 from vllm_npu_spec.devices.accelerator import CardInUse
-from vllm_npu_spec.tools.check.catalogue import NotApplicable
-from vllm_npu_spec.tools.check.probes.compare import DEVICE, DTYPE, EXACT
+from vllm_npu_spec.proof.compare import DEVICE, DTYPE, EXACT
+from vllm_npu_spec.proof.errors import NotApplicable
 
 K, VOCAB, NEW_TOKENS = 3, 259, 40
 PROMPT_LENS = (3, 40, 110)  # three in a graph for four; the last grows into a new block

@@ -9,6 +9,7 @@ from vllm_npu_spec.tools.sim.kernels import (
     attention,  # noqa: F401
     delta,  # noqa: F401
     dense,  # noqa: F401
+    dispatch,  # noqa: F401
     latent,  # noqa: F401
     moe,  # noqa: F401
     quant,  # noqa: F401

@@ -1,4 +1,4 @@
-"""Fused infer attention v2 in the TND layout: GQA and MLA, paged or not."""
+"""Fused infer attention v2 for GQA and MLA, paged or not. Every layout is turned into TND."""
 
 import os
 from dataclasses import dataclass
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from vllm_npu_spec.tools.sim import faults
 from vllm_npu_spec.tools.sim.errors import require
 from vllm_npu_spec.tools.sim.kernels.registry import kernel, require_contiguous, require_floats
 
 _NAME = "npu_fused_infer_attention_score_v2"
+_LAYOUTS = "TND", "TND_NTD", "NTD_TND", "BSND", "BNSD"
 _MASK = 2048
 _ROWS_AT_ONCE = 256
 MaybeTensor = Tensor | Any  # or None, which `require` rules out where it matters
@@ -45,17 +47,39 @@ class Attention:
     sparse_mode: int
     block_size: int
     return_softmax_lse: bool
+    learnable_sink: MaybeTensor  # [N]: a score that takes weight, and has no value
 
     def __post_init__(self) -> None:
-        require(self.input_layout in ("TND", "TND_NTD"), "npu-sim models only TND and TND_NTD")
-        self.paged = self.block_table is not None
+        require(self.input_layout in _LAYOUTS, f"npu-sim models only the layouts {_LAYOUTS}")
+        self.paged, self.batched = self.block_table is not None, self.input_layout[0] == "B"
         self.kv_heads = self.num_key_value_heads or self.num_query_heads
+        require_contiguous(query=self.query, key=self.key, value=self.value)
+        if self.batched or self.input_layout == "NTD_TND":
+            self._to_tnd()
         self._check_tensors()
         self._check_head_sizes()
         self._check_lengths()
         self._check_mask()
         if self.paged:
             self._check_pages()
+
+    def _to_tnd(self) -> None:
+        require(self.query_rope is None, "npu-sim models MLA only in TND")
+        require(self.query.dim() == 3 + self.batched, f"query must be {self.input_layout}")
+        heads_first = self.input_layout != "BSND"
+
+        def by_token(x: Tensor) -> Tensor:
+            return (x.transpose(-2, -3) if heads_first else x).flatten(0, -3).contiguous()
+
+        batch, self.query = len(self.query), by_token(self.query)
+        if not self.paged:
+            self.key, self.value = by_token(self.key), by_token(self.value)
+        if self.batched:
+            whole = not self.actual_seq_qlen and (self.paged or not self.actual_seq_kvlen)
+            require(whole, "outside TND, npu-sim models only whole queries, and unpaged whole keys")
+            self.actual_seq_qlen = [len(self.query) // batch * (i + 1) for i in range(batch)]
+            if not self.paged:
+                self.actual_seq_kvlen = [len(self.key) // batch * (i + 1) for i in range(batch)]
 
     def _by_token(self, tensor: Tensor, name: str) -> Tensor:
         """[S, Nkv, D], or [blocks, block, Nkv, D] when paged."""
@@ -107,10 +131,12 @@ class Attention:
             require(self.kv_heads == 1, "MLA decode takes one KV head")
             require(heads in (1, 2, 4, 8, 16, 32, 64, 128), "MLA decode takes 1, 2, 4 .. 128 heads")
             return
-        require(self.input_layout == "TND", "TND_NTD is for MLA decode only")
+        require(self.input_layout != "TND_NTD", "TND_NTD is for MLA decode only")
         require(heads // self.kv_heads <= 64, "the group ratio must not exceed 64")
         if self.rope:
             allowed = sizes == (128, 128)
+        elif self.batched:
+            allowed = sizes[0] == sizes[1] <= 512 and sizes[0] % 16 == 0
         else:
             grouped = heads != self.kv_heads and sizes[0] == sizes[1] <= 256
             grouped &= sizes[0] % 16 == 0 and sizes[0] != 192
@@ -134,6 +160,14 @@ class Attention:
     def _check_mask(self) -> None:
         mode, mask = self.sparse_mode, self.atten_mask
         require(mode in (0, 3, 4), "npu-sim models only sparse_mode 0, 3 and 4")
+        if mode == 0 and self.batched and mask is not None:
+            keys = self.block_table.shape[1] * self.block_size if self.paged else self.kv_lens[0]
+            leading = len(self.q_lens), 1, self.q_lens[0]
+            fits = mask.dim() == 4 and mask.shape[:3] == leading and mask.shape[3] >= keys
+            require(
+                fits and mask.itemsize == 1, f"the mask must be bool or int8 {[*leading, keys]}"
+            )
+            return
         if mode == 0:
             require(mask is None, "TND with sparse_mode 0 must have no mask")
             return
@@ -217,7 +251,17 @@ class Attention:
                 if self.sparse_mode:
                     hidden = self._hidden(length - (end - start), q.shape[1], length)
                     scores += torch.where(hidden[:, None], -torch.inf, 0)
-                mixed = torch.bmm(scores.softmax(-1).flatten(1, 2), values)
+                elif self.atten_mask is not None:
+                    hidden = self.atten_mask[request, 0, start - end + count :][
+                        : q.shape[1], :length
+                    ]
+                    if faults.planted(_NAME) == "short_mask":
+                        hidden = hidden * (torch.arange(length) < 512)
+                    scores += torch.where(hidden[:, None].bool(), -torch.inf, 0)
+                if self.learnable_sink is not None:
+                    sinks = self.learnable_sink.view(self.kv_heads, 1, -1, 1)
+                    scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], -1)
+                mixed = torch.bmm(scores.softmax(-1)[..., :length].flatten(1, 2), values)
                 out[rows] = mixed.unflatten(1, q.shape[1:3]).transpose(0, 1)
                 if self.return_softmax_lse:
                     lse[rows] = scores.logsumexp(-1).transpose(0, 1)
@@ -227,6 +271,10 @@ class Attention:
         """From [T, N, D] and [T, N]."""
         if self.input_layout == "TND_NTD":
             out = out.transpose(0, 1).contiguous()
+        elif self.batched:
+            out, lse = (x.unflatten(0, (len(self.q_lens), -1)) for x in (out, lse))
+            out = out.transpose(1, 2).contiguous() if self.input_layout == "BNSD" else out
+            lse = lse.mT.contiguous()
         return out, lse[..., None] if self.return_softmax_lse else lse.new_zeros(1)
 
 

@@ -1,6 +1,7 @@
 """The gated delta rule, token by token."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -110,6 +111,12 @@ def recurrent_gated_delta_rule(
         for t in tokens:
             state[ids[t]] = current = step(current, t)
     return output
+
+
+@kernel("npu_recurrent_gated_delta_rule_functional", parameters_of=recurrent_gated_delta_rule)
+def recurrent_on_a_copy(state: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
+    state = state.clone()
+    return recurrent_gated_delta_rule(state=state, **arguments), state
 
 
 @kernel("npu_chunk_gated_delta_rule")

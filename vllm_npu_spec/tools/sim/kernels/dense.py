@@ -86,23 +86,34 @@ def mrope(
     head_size: int,
     mrope_section: list[int] | None,
     rotary_mode: str,
+    cache_mode: str | None,
 ) -> tuple[Tensor, ...] | None:
-    require(mrope_section in (None, [0, 0, 0]), "npu-sim models only plain rope, section [0, 0, 0]")
+    axes = 3 if mrope_section and any(mrope_section) else 1
+    require(cache_mode in (None, "default", "interleave"), "cache_mode: default or interleave")
     require(rotary_mode in ("half", "interleave"), "rotary_mode must be half or interleave")
     require_floats(query, key, cos_sin_cache)
-    require(positions.dim() == 1 and positions.dtype in _INDICES, "positions must be integer [T]")
+    fits = positions.shape[:-1] == (3,) * (axes > 1) and positions.dtype in _INDICES
+    require(fits, "positions must be integer [T], or [3, T] with sections")
     require(cos_sin_cache.dim() == 2, "the cache must be [max_pos, rot]")
     limit, rot = cos_sin_cache.shape
     require(head_size % 32 == rot % 32 == 0, "head size and rot must be multiples of 32")
     require(0 < rot <= head_size, "rot must not exceed the head size")
     for x in (query, key):
-        fits = x.dim() == 2 and len(x) == len(positions) and x.shape[1] % head_size == 0
+        fits = x.dim() == 2 and len(x) == positions.shape[-1] and x.shape[1] % head_size == 0
         require(fits, f"query and key must be [T, N * D], not {list(x.shape)}")
     if query.is_meta:
         return None
-    inside = all(0 <= position < limit for position in positions.tolist())
+    inside = all(0 <= position < limit for position in positions.flatten().tolist())
     require(inside, f"a position is outside the cache's {limit} rows")
-    cos, sin = cos_sin_cache[positions].float().unsqueeze(1).chunk(2, -1)
+    angles = cos_sin_cache[positions].float()
+    if mrope_section and axes > 1:  # Each frequency takes its position from one axis.
+        require(sum(mrope_section) == rot // 2, "the sections must add up to rot / 2")
+        column = torch.arange(rot // 2)
+        axis = torch.arange(3).repeat_interleave(torch.tensor(mrope_section))
+        if cache_mode == "interleave":
+            axis = (column % 3).where(column < 3 * mrope_section[1], 0)
+        angles = angles.gather(0, axis.repeat(2).expand(1, *angles.shape[1:]))[0]
+    cos, sin = angles.unsqueeze(1).chunk(2, -1)
     if rotary_mode == "half":
         first, second = slice(0, rot // 2), slice(rot // 2, rot)
     else:

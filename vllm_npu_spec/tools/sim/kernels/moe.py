@@ -85,6 +85,8 @@ def init_routing(
     expert_tokens_num_flag: bool,
     quant_mode: int,
     active_expert_range: list[int] | None,
+    row_idx_type: int,
+    expert_capacity: int,  # It counts only where rows are dropped, which is not modelled.
 ) -> tuple[Tensor, ...] | None:
     require(x.dim() == 2 and x.dtype in (*FLOATS, torch.int8), "x must be [T, H], float or int8")
     fits = expert_idx.dtype == torch.int32 and expert_idx.dim() == 2 and len(expert_idx) == len(x)
@@ -93,11 +95,13 @@ def init_routing(
     low, high = active_expert_range or (0, expert_num)
     require(0 <= low < high <= expert_num, "active_expert_range must lie within expert_num")
     ids = expert_idx.flatten()
-    require(active_num in (-1, 0) or active_num >= len(ids), "npu-sim drops no rows by active_num")
-    require(expert_tokens_num_type == 1, "npu-sim models only counts; there is no running sum")
-    require(quant_mode == -1 or (quant_mode == 1 and scale is None), "quant_mode is not modelled")
+    require(expert_tokens_num_type in (1, 2), "npu-sim models only counts; there is no running sum")
+    require(quant_mode in (-1, 1) and row_idx_type in (0, 1), "that mode is not modelled")
+    smoothing = None
     if quant_mode == 1:
-        x, scale = dynamic_quant(x, None)
+        fits = scale is None or scale.shape == (high - low, x.shape[1]) or not len(x)
+        require(fits, "npu-sim models only a smoothing scale [experts, H]")
+        smoothing, scale = scale, None
     fits = scale is None or (scale.dtype == torch.float32 and scale.shape == x.shape[:1])
     require(fits, "scale must be float32 [T]")
     if x.is_meta:
@@ -106,15 +110,30 @@ def init_routing(
 
     order = ids.argsort(stable=True)
     order = order[(ids[order] >= low) & (ids[order] < high)]
-    tokens, used = order // expert_idx.shape[1], len(order)
-    rows = _garbage(x, len(ids), x.shape[1])
-    rows[:used] = x[tokens]
-    scales = torch.full((len(ids),), torch.nan, dtype=torch.float32)
-    if scale is not None:
-        scales[:used] = scale[tokens]
+    room = min(active_num, len(ids)) if active_num > 0 else len(ids)
+    kept = order[:room]
+    taken, steps = (
+        x[kept // expert_idx.shape[1]],
+        None if scale is None else scale[kept // expert_idx.shape[1]],
+    )
+    if quant_mode == 1:
+        smoothed = taken if smoothing is None or not len(x) else taken * smoothing[ids[kept] - low]
+        taken, steps = dynamic_quant(smoothed, None)
+    rows, scales = _garbage(taken, room, x.shape[1]), torch.full((room,), torch.nan)
+    rows[: len(kept)] = taken
+    if steps is not None:
+        scales[: len(kept)] = steps
     row_idx = torch.full_like(ids, -1)
-    row_idx[order] = torch.arange(used, dtype=torch.int32)
+    if row_idx_type:  # Each row names its choice, where otherwise each choice names its row.
+        row_idx[: len(order)] = order
+    else:
+        row_idx[order] = torch.arange(len(order), dtype=torch.int32)
     counts = torch.bincount(ids[order] - low, minlength=high - low)
+    if expert_tokens_num_type == 2:  # Pairs of an expert and its count, for those that have rows.
+        (used,) = counts.nonzero(as_tuple=True)
+        counts = F.pad(
+            torch.stack([used + low, counts[used]], 1), (0, 0, 0, expert_num - len(used))
+        )
     if not expert_tokens_num_flag:
         counts.fill_(-1)
     return rows, row_idx, counts, scales

@@ -2,24 +2,20 @@
 
 import functools
 import inspect
-import os
-import signal
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from vllm_npu_spec.tools.sim import counters
-from vllm_npu_spec.tools.sim.errors import LimitError, SimError, require
+from vllm_npu_spec.tools.sim import counters, faults
+from vllm_npu_spec.tools.sim.errors import LimitError, require
 from vllm_npu_spec.tools.sim.state import STATE
 from vllm_npu_spec.tools.sim.tensors import by_name, tensors_in, written_by
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 _LIBRARY = torch.library.Library("npu", "IMPL")
-_names: set[str] = set()
 _models: dict[object, Callable[[dict], object]] = {}
 
 
@@ -55,7 +51,7 @@ def kernel(name: str, parameters_of: Callable | None = None) -> Callable:
     base, _, overload = name.partition(".")
     op = getattr(getattr(torch.ops.npu, base), overload or "default")
     defaults = _defaults(op)
-    _names.add(base)
+    faults.OPERATORS.add(base)
 
     def register(function: Callable) -> Callable:
         modelled = {spec.name for spec in op._schema.arguments} & {
@@ -86,7 +82,7 @@ def kernel(name: str, parameters_of: Callable | None = None) -> Callable:
             result = model(passed)
             if STATE.capture is None:
                 _account(base, result)
-                _plant_fault(base, lambda: next(tensors_in([result, written_by(op, (), passed)])))
+                faults.strike(base, lambda: next(tensors_in([result, written_by(op, (), passed)])))
             return result
 
         _LIBRARY.impl(name, call, "CPU")
@@ -101,22 +97,3 @@ def _account(name: str, result: Any) -> None:
     STATE.largest_result = max(STATE.largest_result, sum(t.nbytes for t in tensors_in(result)))
     if "attention" in name and not STATE.replaying:
         counters.publish()
-
-
-def _plant_fault(name: str, first_output: Callable[[], torch.Tensor]) -> None:
-    if not (setting := os.environ.get("NPU_SIM_FAULT")):
-        return
-    target, _, fault = setting.partition(":")
-    if target not in _names or fault not in ("wrong", "hang", "crash"):
-        raise SimError(
-            f"NPU_SIM_FAULT={setting} is not <op>:wrong|hang|crash. Ops: {sorted(_names)}"
-        )
-    if target != name:
-        return
-    if fault == "hang":
-        threading.Event().wait()
-    elif fault == "crash":
-        os.kill(os.getpid(), signal.SIGKILL)
-    else:
-        output = first_output()
-        output.copy_(output.roll(1, -1) * 2 + 1 if output.is_floating_point() else ~output)

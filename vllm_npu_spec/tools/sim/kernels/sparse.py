@@ -13,6 +13,7 @@ from vllm_npu_spec.tools.sim.kernels.registry import kernel, require_contiguous,
 from vllm_npu_spec.tools.sim.state import STATE
 
 _UNUSED = -1
+_RUNS = {1 << n for n in range(8)}
 _COUNTS = {*range(1, 2049), *range(3072, 8193, 1024)}
 
 
@@ -108,10 +109,25 @@ def sparse_flash_attention(
     sparse_mode: int,
     attention_mode: int,
 ) -> tuple[Tensor, ...]:
+    if (layout_query, layout_kv, block_table) == ("BSND", "BSND", None):
+        # Each request's keys are pages of their own. Unpaged, the values may be a copy.
+        require(torch.equal(key, value), "key and value must be equal")
+        batch, rows = query.shape[:2]
+        require(bool((actual_seq_lengths_query == rows).all()), "npu-sim models whole queries")
+        pages, ropes = (x.reshape(-1, 16, *x.shape[2:]) for x in (key, key_rope))
+        out, *rest = sparse_flash_attention(
+            *(query.flatten(0, 1), pages, pages, sparse_indices.flatten(0, 1), scale_value),
+            torch.arange(len(pages), dtype=torch.int32).view(batch, -1),
+            *(actual_seq_lengths_query.cumsum(0).int(), actual_seq_lengths_kv),
+            *(query_rope.flatten(0, 1), ropes, sparse_block_size, "TND", "PA_BSND"),
+            *(sparse_mode, attention_mode),
+        )
+        return out.view(query.shape), *rest
     paging = query, key, actual_seq_lengths_query, actual_seq_lengths_kv, block_table
     _check_paging(*paging, (layout_query, layout_kv), sparse_mode)
     require(attention_mode == 2, "attention_mode must be 2")
-    require(sparse_block_size == 1, "npu-sim models only a sparse_block_size of 1")
+    require(sparse_block_size in _RUNS, "sparse_block_size must be a power of two, up to 128")
+    require(key.shape[1] % sparse_block_size == 0, "sparse_block_size must divide block_size")
     require(query_rope is not None and key_rope is not None, "needs query_rope and key_rope")
     require_floats(query, key, value, query_rope, key_rope)
     require_contiguous(query=query, query_rope=query_rope, sparse_indices=sparse_indices)
@@ -132,6 +148,10 @@ def sparse_flash_attention(
             valid = indices != _UNUSED
             require(not (valid[:, 1:] & ~valid[:, :-1]).any(), "valid indices must come first")
             require(bool((indices >= _UNUSED).all()), "an index is negative")
+            indices = (
+                indices[..., None] * sparse_block_size + torch.arange(sparse_block_size)
+            ).flatten(1)
+            valid = valid.repeat_interleave(sparse_block_size, 1)
             # As in the kernel's source, a query reads no more indices than it has keys.
             indices, valid = indices[:, : len(slots)], valid[:, : len(slots)]
             valid &= (indices < seen[:, None]) & (torch.arange(valid.shape[1]) < seen[:, None])

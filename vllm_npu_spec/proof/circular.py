@@ -11,7 +11,10 @@ from typing import Any
 
 PRODUCT = "vllm_npu_spec."
 # The probes themselves, and what prepares the inputs of either side.
-NEUTRAL = ("vllm_npu_spec.tools.", "vllm_npu_spec.ops.span", "vllm_npu_spec.ops.finite")
+NEUTRAL = tuple(
+    PRODUCT + name
+    for name in ("tools.", "proof.", "ops.span", "ops.finite", "ops.packed", "ops.ways")
+)
 
 
 def with_functions_run(work: Callable[[], Any]) -> tuple[Any, set[str]]:

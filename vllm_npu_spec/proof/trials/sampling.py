@@ -1,15 +1,18 @@
-"""The sampler's kernels, against NumPy in 64 bits. Each function yields the errors of its cases."""
+"""The sampler's trial; and for `check` its kernels against NumPy, with each case's error."""
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_npu_spec.ops import noise
+from vllm_npu_spec.ops.kernels import Kernels
 from vllm_npu_spec.ops.sampling import BUCKET, DrawParams
-from vllm_npu_spec.tools.check.probes.compare import DEVICE, DTYPE, compare, on_device
+from vllm_npu_spec.proof.compare import DEVICE, DTYPE, compare, on_device
+from vllm_npu_spec.proof.trials.trial import Load, Trial, on_both
 
 VOCAB = 151_936
 
@@ -73,3 +76,16 @@ def draws() -> Iterator[float | None]:
     settings = _settings([[heat, 0, VOCAB, 1] for heat in heats])
     inputs = on_device(logits), settings, DEVICE.upload(cutoffs), DEVICE.upload(keys)
     yield compare(lambda _: DEVICE.kernels.draw(*inputs), want)
+
+
+def sampling(load: Load, vocab: int) -> Trial:
+    """Forty tokens stand out, so that no cut-off and no draw is near a tie."""
+
+    def prepare(kernels: Kernels, logits: Tensor, rows: Tensor, keys: Tensor) -> Any:
+        settings = DrawParams(*rows.unbind(1))
+        return lambda: kernels.draw(logits, settings, kernels.cutoffs(logits, settings, None), keys)
+
+    ranks, kinds = torch.rand(load.tokens, vocab).argsort(), [[1, 0, 9, 0.6], [2, 0.5, vocab, 1]]
+    logits = torch.where(ranks < 40, ranks / -8, -50).to(load.dtype)
+    rows = torch.tensor([kinds[row % 2] for row in range(load.tokens)], dtype=torch.float32)
+    return on_both(prepare, logits, rows, torch.randint(2**32, (load.tokens,)))

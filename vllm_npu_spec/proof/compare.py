@@ -13,22 +13,27 @@ from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.devices.graph import Graph
 from vllm_npu_spec.ops.graph_params import ROLES, GraphParams, RoleParams, Workspace
 from vllm_npu_spec.ops.kernels import Kernels
-from vllm_npu_spec.tools.check.catalogue import NotApplicable
-from vllm_npu_spec.tools.check.probes.circular import with_functions_run
+from vllm_npu_spec.ops.ways import ANY_SIZE, Ways
+from vllm_npu_spec.proof.circular import with_functions_run
+from vllm_npu_spec.proof.errors import NotApplicable
 
 DEVICE = get_device()
 DTYPE = DEVICE.auto_dtypes[0]
 EXACT = DTYPE is torch.float32
-# Of a row's length. Rounding to bfloat16 costs up to 1%; one key too many costs over 10%.
-TOLERANCE = 1e-4 if EXACT else 0.03
 REFERENCE = Kernels()
 LARGE = 1 << 31  # elements: a kernel that counts in int32 goes wrong from here on
 
-torch.manual_seed(0)
+
+def tolerance(dtype: torch.dtype) -> float:
+    """Of a row's length. Rounding to bfloat16 costs up to 1%; one key too many costs over 10%."""
+    return 1e-4 if dtype is torch.float32 else 0.03
 
 
-def randn(*shape: int, scale: float = 1.0) -> Tensor:
-    return (torch.randn(shape) * scale).to(DTYPE)
+TOLERANCE = tolerance(DTYPE)
+
+
+def randn(*shape: int, scale: float = 1.0, dtype: torch.dtype = DTYPE) -> Tensor:
+    return (torch.randn(shape) * scale).to(dtype)
 
 
 def large_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -55,13 +60,16 @@ def on_host(tree: Any) -> list[Tensor]:
 
 
 @contextmanager
-def plain_operators() -> Iterator[None]:
-    """As under `npu_spec.fused: false`."""
-    DEVICE.use_fused(False)
+def using(work: str, way: str) -> Iterator[None]:
+    """On a device that has that way."""
+    kernels, before = DEVICE.kernels, DEVICE.kernels.ways
+    if work not in DEVICE.offers or way not in [each.name for each in DEVICE.offers[work].ways]:
+        raise NotApplicable(f"this device has no way {way!r} of {work}")
+    kernels.ways = Ways(before | {work: [(ANY_SIZE, way)]})
     try:
         yield
     finally:
-        DEVICE.use_fused(True)
+        kernels.ways = before
 
 
 def new_graph() -> Graph:
