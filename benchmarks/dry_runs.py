@@ -30,6 +30,8 @@ def line(model: str, batch: int, flags: str = "", method: str = "", k: int = 3) 
 
 LINES = {
     "Qwen3-8B": line("Qwen3-8B", 16, "", "eagle3"),
+    "Qwen3-8B-TP2": line("Qwen3-8B", 8, "-tp 2", "eagle3"),
+    "Qwen3-32B-TP8": line("Qwen3-32B", 8, "-tp 8", "eagle3"),
     "Qwen3-8B-DFlash": line("Qwen3-8B", 16, "", "dflash", 15),
     "Qwen3-32B": line("Qwen3-32B", 64, "-tp 4", "eagle3"),
     "Qwen3.5-27B": line("Qwen3.5-27B", 16, "-tp 2", "mtp"),
@@ -44,7 +46,7 @@ LINES = {
 def dry_run(words: list[str]) -> dict:
     with tempfile.NamedTemporaryFile() as file:
         program = Path(sys.executable).with_name("vllm-npu-spec")
-        command = [str(program), "dry-run", "--json", file.name, *SAMPLING.split(), *words]
+        command = [str(program), "dry-run", "--json", file.name, "--chip", "A3", *words]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return json.load(file)
 
@@ -55,12 +57,13 @@ def row(name: str, report: dict) -> str:
     cells = (
         *(name, report["ranks"], report["batch"], f"{weights / GIB:.1f}"),
         *(f"{memory['cache_tokens']:,}", f"{step['launches']:,}"),
-        *(f"{step['launches_a_layer']:.1f}", step["task_updates"]),
+        *(f"{step['launches_a_layer']:.1f}", f"{step['mean_task_updates']:.1f}"),
         f"{step['bytes'] / sum(step['floor'].values()):.2f}",
+        *(f"{step['estimate']['A3'][key]:.1f}" for key in ("host_ms", "step_ms")),
     )
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or LINES:
-        print(row(name, dry_run(LINES[name])), flush=True)
+        print(row(name, dry_run([*SAMPLING.split(), *LINES[name]])), flush=True)

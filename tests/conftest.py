@@ -130,3 +130,10 @@ def plugin_log(caplog):
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def cached_target(tmp_path, monkeypatch):
+    from tests.helpers.real_files.checks import cache_the_target
+
+    return cache_the_target(tmp_path, monkeypatch)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from tests.helpers.margins import is_exact
 from vllm_npu_spec.worker import Worker
@@ -37,22 +38,24 @@ class LoggingWorker(Worker):
         super().load_model(**options)
         step = self.runner.step
         models = filter(None, [step.target.model, step.proposer and step.proposer.model])
-        layers = {x for model in models for x in model.modules() if hasattr(x, "quant_method")}
-        layers = [layer for layer in layers if hasattr(layer.quant_method, "experts")]
+        layers = [x for model in models for x in model.modules() if isinstance(x, RoutedExperts)]
         if is_exact(self.vllm_config) or not layers:
             return
         self.log, self.count = folder() / uuid.uuid4().hex, torch.tensor([0], device=self.device)
         self.inputs = torch.zeros(STEP_ROWS, layers[0].hidden_size, device=self.device)
         self.ids = self.inputs.new_zeros(STEP_ROWS, layers[0].top_k, dtype=torch.int32)
-        for method in {layer.quant_method for layer in layers}:
-            method.experts = partial(self.note, method.experts)
+        for layer in layers:
+            layer.packed.function = partial(
+                self.note, layer.packed.function, len(layer.packed.weights)
+            )
 
-    def note(self, experts, x, weights, ids):
+    def note(self, experts, first, *arguments):
+        x, _, ids = arguments[first : first + 3]
         rows = (self.count + torch.arange(len(x), device=self.device)).clamp(max=STEP_ROWS - 1)
         self.inputs.index_copy_(0, rows, x.float())
         self.ids.index_copy_(0, rows, ids)
         self.count.add_(len(x))
-        return experts(x, weights, ids)
+        return experts(*arguments)
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output):

@@ -94,6 +94,13 @@ def _plan_dispatch(layer: VllmModule, x: Tensor) -> object | None:
     return kernels.plan_dispatch(x, layer.top_k, layer.global_num_experts)
 
 
+def fold_output_scale(runner: VllmModule) -> None:
+    """The router can scale its weights at no cost. In float16, vLLM's own way avoids overflow."""
+    if runner.routed_scaling_factor != 1 and runner.moe_config.in_dtype != torch.float16:
+        runner.routed_experts.routed_scaling_factor *= runner.routed_scaling_factor
+        runner.routed_scaling_factor = 1.0
+
+
 def overlap_shared_experts(runner: VllmModule) -> None:
     """vLLM calls them just before the routed experts, and reads their result only after those."""
     kernels = get_device().kernels

@@ -148,4 +148,4 @@ def _experts(runner: VllmModule) -> Found:
     if runner.shared_experts is not None:
         yield "shared_experts", dict(hidden=sizes["hidden"], inner=inner)
     if can_dispatch(layer):
-        yield "travel", sizes
+        yield "travel", sizes | {"spread": layer.moe_config.sp_size}

@@ -26,7 +26,7 @@ def fastest(
         if device is None or host is None:
             return inf
         # What every way costs the host is that of the trial's own replay.
-        host -= min(each.host[index] or inf for each in verdicts.values()) if host else 0
+        host -= min(x for each in verdicts.values() if (x := each.host[index]) is not None)
         return device + max(0, host - HIDDEN_SHARE * step[index]) + WAIT_SECONDS * (way == "wait")
 
     def best(indices: Sequence[int]) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from safetensors import SafetensorError
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import get_model
 from vllm.utils.gc_utils import freeze_gc_heap
 
@@ -17,6 +18,7 @@ from vllm_npu_spec.cache.grouping import group_layers
 from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
+from vllm_npu_spec.layers.moe import fold_output_scale
 from vllm_npu_spec.loading.packing import Packer
 from vllm_npu_spec.loading.refill import Shapes, shapes_of
 from vllm_npu_spec.loading.rotation import fold_rotation
@@ -60,6 +62,8 @@ def read_models(config: VllmConfig, rows: Rows, with_drafter: bool) -> Models:
         fold_rotation(config, target, proposer.model)
         packer.survey(proposer.model, spec.method in HEADS or is_listed(spec.draft_model_config))
         modules.append(proposer.model)
+    for layer in (x for model in modules for x in model.modules() if isinstance(x, MoERunner)):
+        fold_output_scale(layer)
     shapes = [shapes_of(model, model is not target) for model in modules]
     return Models(target, proposer, modules, shapes, packer)
 

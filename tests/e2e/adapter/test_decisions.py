@@ -25,16 +25,16 @@ K, ON_ASCEND = 4, "npu" in DEVICE
 
 
 def with_wide_drafter(zoo):
-    """At TP=2, slack rows are costly for the drafter alone."""
     drafter = zoo.target(num_attention_heads=32, num_key_value_heads=1)
     return zoo.target(), drafted_by(drafter, K)
 
 
 def test_a_drafters_shape_counts_in_the_front_end_and_not_again(zoo):
-    target, spec = with_wide_drafter(zoo)
+    """So many drafts leave an MLA drafter no room for slack rows. The target would have it."""
+    target, spec = zoo.target(), drafted_by(zoo.target("deepseek"), 8)
     config = configure(target, speculative_config=spec, tensor_parallel_size=2)
     assert config.scheduler_config.async_scheduling != ON_ASCEND
-    assert Decisions.of(config).slack == (0 if ON_ASCEND else K)
+    assert Decisions.of(config).slack == (0 if ON_ASCEND else 8)
 
     in_worker = pickle.loads(pickle.dumps(config))
     draft = in_worker.speculative_config.draft_model_config
@@ -44,7 +44,7 @@ def test_a_drafters_shape_counts_in_the_front_end_and_not_again(zoo):
 
 
 @pytest.mark.slow
-def test_two_ranks_serve_such_a_pair(zoo):
+def test_two_ranks_serve_a_drafter_with_other_head_counts(zoo):
     (target, spec), prompts = with_wide_drafter(zoo), prompts_of(5, 30)
     with engine(target, spec, batch_sizes=[2], tensor_parallel_size=2) as llm:
         assert_greedy(target, prompts, generate(llm, prompts, greedy(20)))

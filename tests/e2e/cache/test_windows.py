@@ -96,11 +96,11 @@ def test_a_nan_in_a_freed_block_harms_nobody(zoo, family, overlap):
 def test_prefix_hits_and_preemption(zoo):
     """Gemma3's other layers keep every block, and two such texts outgrow the cache."""
     target, spec = with_good_drafter(zoo, "gemma3", K, **SIZES)
-    prompts = prompts_of(4 * BLOCK - 12, 4 * BLOCK - 14)
+    prompts = prompts_of(2 * BLOCK - 12, 2 * BLOCK - 14)
     options = dict(LIMITS, max_model_len=6 * BLOCK, num_gpu_blocks_override=12)
     with engine(target, spec, [2], **options) as llm:
         assert set(windows_of(llm)) == {None, WINDOW}
-        outputs = generate(llm, prompts, greedy(BLOCK + 24))
+        outputs = generate(llm, prompts, greedy(2 * BLOCK + 24))
         (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
         assert preemptions
         assert_greedy(target, prompts, outputs)

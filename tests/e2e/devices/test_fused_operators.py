@@ -1,11 +1,11 @@
-"""Fused operators and `npu_spec.fused`, MLA prefills in one call, and the price of slack rows."""
+"""Fused operators and `npu_spec.fused`, and MLA prefills in one call."""
 
 from collections import Counter
+from functools import partial
 from importlib import import_module
 
 import pytest
 
-from tests.helpers.configs import configure
 from tests.helpers.drafts import watch_drafts
 from tests.helpers.engine import (
     BLOCK,
@@ -61,13 +61,11 @@ def test_with_fused_off_no_fused_operator_runs_and_tokens_and_drafts_stay(zoo):
 
 @on_the_rig
 @pytest.mark.parametrize(("operator", "name"), FUSED.items())
-def test_a_wrong_fused_operator_fails_a_probe_that_names_the_setting(monkeypatch, operator, name):
-    get_device().load()
+def test_a_wrong_fused_operator_fails_its_probe(monkeypatch, operator, name):
     get_device().open(0)
-    get_device().use_fused(True)
-    (probe,) = (probe for probe in PROBES if probe.name == name)
-    assert "npu_spec.fused: false" in probe.way_out
-    run = getattr(import_module("vllm_npu_spec.tools.check.probes.fused"), name)
+    assert name in [probe.name for probe in PROBES]
+    run = partial(import_module("vllm_npu_spec.tools.check.probes.trials").run, name)
+    run()
     monkeypatch.setenv("NPU_SIM_FAULT", f"{operator}:wrong")
     with pytest.raises(AssertionError, match="in eager mode"):
         run()
@@ -97,32 +95,3 @@ def test_mla_prefills_share_their_attention_calls(zoo, monkeypatch):
         assert_greedy(target, prompts, generate(llm, prompts, greedy(4)))
     a_layer = [(21, 25, 31), ((21, 31), (BLOCK, 24)), ((31,), (BLOCK - 24,))]
     assert seen == a_layer * 2
-
-
-@pytest.mark.parametrize(
-    ("family", "heads", "k", "force", "on_ascend"),
-    [
-        ("deepseek", 16, 3, False, True),
-        ("deepseek", 32, 1, False, True),
-        ("deepseek", 32, 3, False, False),
-        ("deepseek", 32, 3, True, True),
-        ("llama", 16, 3, False, True),
-        ("llama", 32, 3, False, False),
-        ("llama", 4, 15, False, True),
-        ("llama", 16, 15, False, False),
-        ("llama", 64, 3, False, True),  # It would not split a long text either way.
-    ],
-)
-def test_overlap_goes_off_where_its_slack_rows_cost_more(
-    zoo, plugin_log, family, heads, k, force, on_ascend
-):
-    kv_heads = heads if family == "deepseek" else 1
-    config = configure(
-        zoo.target(family),
-        hf_overrides={"num_attention_heads": heads, "num_key_value_heads": kv_heads},
-        speculative_config={"method": "ngram", "num_speculative_tokens": k},
-        additional_config={"npu_spec": {"force_async": force}},
-    )
-    overlaps = on_ascend or "npu" not in DEVICE
-    assert config.scheduler_config.async_scheduling == overlaps
-    assert ("npu_spec.force_async keeps it on" in plugin_log.text) != overlaps

@@ -11,7 +11,10 @@ from tests.helpers.engine import EXACT, drafted_by, greedy, stats_of
 from tests.helpers.margins import HALF_MARGIN
 from tests.helpers.models.zoo import Checkpoint
 from tests.helpers.real_files import reference
-from tests.helpers.real_files.checks import assert_recorded_drafts, logprob_errors
+from tests.helpers.real_files.checks import (
+    assert_recorded_drafts,
+    logprob_errors,
+)
 from tests.helpers.real_files.heads import NEW_TOKENS, TARGET, K
 from tests.helpers.real_files.sources import FILES, recorded
 from tests.helpers.w8a8 import assert_drafts_are_best, assert_matches, small_engine

@@ -41,7 +41,7 @@ from tests.helpers.models.block_heads import FULL, SLIDING
 from tests.helpers.models.hybrid import MROPE, hybrid_with_mtp
 from tests.helpers.models.quantized import Source, mixed, modelslim
 from tests.helpers.models.zoo import Checkpoint
-from tests.helpers.real_files.checks import assert_recorded_drafts, cached_target  # noqa: F401
+from tests.helpers.real_files.checks import assert_recorded_drafts
 from tests.helpers.real_files.heads import NEW_TOKENS
 from tests.helpers.real_files.sources import FILES, recorded
 from tests.helpers.traffic import Traffic

@@ -91,7 +91,7 @@ def test_paged_prefill(case, dtype):
 def test_a_small_verification_splits_into_the_workspace(with_lse):
     span, args, _ = paged_call(torch.float16, [4], [100])
     params = GraphParams(Workspace())
-    attend = CudaKernels(2).plan_attention(replace(span, params=params))
+    attend = CudaKernels(2).plan_attention(replace(span, graph_params=params))
     attend(*args, with_lse=with_lse)
     held = sum(tensor.nbytes for tensor in params.workspace._tensors.values())
     assert held == sum(scratch.nbytes for scratch in params.tasks) > 0

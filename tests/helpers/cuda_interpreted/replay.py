@@ -23,7 +23,7 @@ def test_a_replay_reads_new_lengths_and_inputs(dtype):
     settings = DrawParams(*torch.tensor([[0.8, 0, 9, 0.7]] * 8, device="cuda").unbind(1))
 
     def step(kernels, experts, params):
-        attend = kernels.plan_attention(replace(span, params=params.get("target")))
+        attend = kernels.plan_attention(replace(span, graph_params=params.get("target")))
         return (
             attend(query, cache, scale)[0],
             attend(query, cache, scale, with_lse=True),

@@ -3,7 +3,6 @@
 import shutil
 
 import huggingface_hub
-import pytest
 import torch
 
 from tests.helpers.engine import EXACT, greedy, run
@@ -21,8 +20,7 @@ def logprob_errors(llm, name, key):
     return (found - torch.tensor(record[key])).abs()
 
 
-@pytest.fixture
-def cached_target(tmp_path, monkeypatch):
+def cache_the_target(tmp_path, monkeypatch):
     """The target is in the hub's cache, as after a download, and the hub is off limits."""
     repository, commit = tmp_path / f"models--{TARGET_REPOSITORY.replace('/', '--')}", "0" * 40
     shutil.copytree(FILES / TARGET, repository / "snapshots" / commit)

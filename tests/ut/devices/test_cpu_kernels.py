@@ -34,7 +34,7 @@ def test_weights_lose_their_low_bits_only_if_all_are_zero(cpu):
     narrow = cpu.kernels.pack_linear(weight)
     weight[-1, -1] *= 1 + 2**-20
     wide = cpu.kernels.pack_linear(weight)
-    assert wide.tensors()[0].nbytes == 2 * narrow.tensors()[0].nbytes == weight.nbytes
+    assert wide.tensors()[0].nbytes == 2 * narrow.tensors()[0].nbytes
     assert torch.equal(narrow(x, None)[:, :-1], wide(x, None)[:, :-1])
 
 

@@ -1,6 +1,5 @@
 """The plugin's one middleware in vLLM's API server."""
 
-import asyncio
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -44,14 +43,10 @@ class Middleware:
     async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
         stop_explaining()
         state = scope["app"].state
-        if getattr(state, "engine_client", None) is None:
-            return await self.app(scope, receive, send)
-        shutdown.report_aborts(state)
-        aborting = asyncio.create_task(shutdown.abort_at_timeout(state))
-        try:
-            await self.app(scope, receive, send)
-        finally:
-            aborting.cancel()
+        if getattr(state, "engine_client", None) is not None:
+            shutdown.report_aborts(state)
+            scope["app"].state = shutdown.AbortsWhenDraining(state)
+        await self.app(scope, receive, send)
 
 
 class Exchange:

@@ -72,12 +72,26 @@ def is_turned_away(state: Any, method: str, path: str) -> bool:
     return needs_engine and getattr(state, "draining", False)
 
 
-async def abort_at_timeout(state: Any) -> None:
-    """Abort open requests just before vLLM kills its engine, after which they might hang."""
-    while not getattr(state, "draining", False):
-        await asyncio.sleep(POLL_SECONDS)
-    await asyncio.sleep(state.engine_client.vllm_config.shutdown_timeout - 2 * POLL_SECONDS)
-    outputs = state.engine_client.output_processor
-    while True:  # A request that was still being tokenized comes late.
-        outputs.abort_requests(list(outputs.request_states), internal=True)
-        await asyncio.sleep(POLL_SECONDS)
+class AbortsWhenDraining:
+    """In place of the app's state. vLLM sets `draining`, and then kills its engine from a thread.
+
+    Open requests must be aborted before that, or they get an internal error or hang.
+    """
+
+    def __init__(self, state: Any) -> None:
+        vars(self)["_shared"] = state
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._shared, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._shared, name, value)
+        if name == "draining" and value:
+            self._abort_after(self.engine_client.vllm_config.shutdown_timeout - 2 * POLL_SECONDS)
+
+    def _abort_after(self, seconds: float) -> None:
+        if seconds <= 0:
+            outputs = self.engine_client.output_processor
+            outputs.abort_requests(list(outputs.request_states), internal=True)
+        # A request that was still being tokenized comes late.
+        asyncio.get_running_loop().call_later(max(seconds, POLL_SECONDS), self._abort_after, 0)

@@ -32,10 +32,11 @@ def fused_route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor] | Non
             group_count=routing.num_groups,
             group_select_mode=int(routing.bias is not None),
             norm_type=int(sigmoid),
+            routed_scaling_factor=routing.scale if sigmoid else 1,
         )
     if routing.renormalize and not sigmoid:
         weights = weights / weights.sum(-1, keepdim=True)
-    return weights if routing.scale == 1 else weights * routing.scale, ids
+    return weights if sigmoid or routing.scale == 1 else weights * routing.scale, ids
 
 
 def grouped_linear(weight: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
@@ -71,17 +72,18 @@ class LocalExperts:
         )
 
     def combine(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-        weights = weights.to(rows.dtype)
-        if len(self.ids) < self.total:
-            remote = places < 0
-            if self.skips:  # CANN's kernel reads no row of weight 0, though no page promises it.
-                weights = weights.masked_fill(remote.view(weights.shape), 0)
-                places = places.clamp(min=0)
-            else:  # As documented, places are distinct: give each such choice a row of zeros.
-                used = (~remote).sum()
-                unused = torch.arange(len(rows), device=rows.device) >= used
-                rows = rows.masked_fill(unused[:, None], 0)
-                places = torch.where(remote, (remote.float().cumsum(0) + (used - 1)).int(), places)
+        if len(self.ids) == self.total:
+            weights = weights.to(rows.dtype)
+        elif self.skips:  # CANN's kernel reads no row of weight 0, though no page promises it.
+            is_local = (places >= 0).view(weights.shape)
+            weights = torch.mul(weights, is_local, out=rows.new_empty(weights.shape))
+            places = places.clamp(min=0)
+        else:  # As documented, places are distinct: give each remote choice a row of zeros.
+            weights, remote = weights.to(rows.dtype), places < 0
+            used = (~remote).sum()
+            unused = torch.arange(len(rows), device=rows.device) >= used
+            rows = rows.masked_fill(unused[:, None], 0)
+            places = torch.where(remote, (remote.float().cumsum(0) + (used - 1)).int(), places)
         return torch_npu.npu_moe_token_unpermute(rows, places, probs=weights)
 
 

@@ -103,14 +103,14 @@ def _group(backend: str, world: object) -> Any:
 
 
 def travel(
-    load: Load, hidden: int, inner: int, top_k: int, bits: int, local: int, total: int
+    load: Load, hidden: int, inner: int, top_k: int, bits: int, local: int, total: int, spread: int
 ) -> Trial:
     """All ranks run it together. Each has the same experts' matrices, and tokens of its own."""
     kernels, is_real = DEVICE.kernels, DEVICE.torch_device.type != "meta"
     backend = DEVICE.binding.dist_backend if is_real else "fake"
     kernels.expert_group = group = _group(backend, dist.group.WORLD)
-    # Shared over the ranks by tensor parallelism, a segment's tokens are fewer for each.
-    rank, ranks, tokens = group.rank(), group.size(), load.tokens
+    # Sequence parallelism shares a batch's tokens among `spread` ranks.
+    rank, ranks, tokens = group.rank(), group.size(), -(-load.tokens // spread)
     own = slice(rank * tokens, (rank + 1) * tokens)
     x, (weights, ids) = load.randn(ranks * tokens, hidden), _choices(ranks * tokens, total, top_k)
     state = torch.get_rng_state()
@@ -141,7 +141,7 @@ def travel(
 def _gathered(group: Any, layer: Experts, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
     """The second all-gather stands for that of the router's logits."""
     everyone, out = x.new_empty(len(weights), x.shape[1]), torch.empty_like(x)
-    dist.all_gather_into_tensor(everyone, x, group)
-    dist.all_gather_into_tensor(torch.empty_like(weights), weights[: len(x)], group)
-    dist.reduce_scatter_tensor(out, layer(everyone, weights, ids), group=group)
+    dist.all_gather_single(everyone, x, group)
+    dist.all_gather_single(torch.empty_like(weights), weights[: len(x)], group)
+    dist.reduce_scatter_single(out, layer(everyone, weights, ids), group=group)
     return out

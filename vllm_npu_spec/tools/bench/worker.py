@@ -37,7 +37,7 @@ class TimedOutput(StepOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         arrays = self.result.wait()
-        ready = StepOutput(replace(self.result, wait=lambda: arrays))
+        ready = StepOutput(replace(self.result, wait=lambda: arrays), self.is_first_on_new_weights)
         with self.watch.busy():
             return ready.get_output()
 
@@ -50,7 +50,7 @@ class TimedWorker(Worker):
 
     def _launch(self, schedule: Schedule, masks: GrammarMasks) -> StepOutput:
         with self._watch.busy():
-            return TimedOutput(self.runner.launch(schedule, masks), self._watch)
+            return TimedOutput(**vars(super()._launch(schedule, masks)), watch=self._watch)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         with self._watch.busy():
@@ -59,7 +59,8 @@ class TimedWorker(Worker):
     def clocks(self) -> dict[str, float]:
         launch = self.runner.launch_seconds
         host = self._watch.seconds - launch
-        return self.graph_stats() | {"host_seconds": host}
+        counts = {name: x for name, x in self.graph_stats().items() if isinstance(x, int | float)}
+        return counts | {"host_seconds": host}
 
     def facts(self) -> dict[str, Any]:
         """Of this rank. Byte counts are what one step with all its drafts must read."""

@@ -63,7 +63,7 @@ def _memory(memory: dict) -> list[str]:
 
 def _step(name: str, step: dict) -> list[str]:
     weights, kv = step["floor"]["weights"], step["floor"]["kv"]
-    state = step["floor"].get("state", 0)
+    state, floor = step["floor"].get("state", 0), sum(step["floor"].values())
     operators = step["by_operator"]
     busiest = sorted(operators, key=lambda row: -row["launches"])[:_OPERATORS]
     shown = [row for i, row in enumerate(operators) if i < _OPERATORS or row in busiest]
@@ -73,7 +73,7 @@ def _step(name: str, step: dict) -> list[str]:
         f"layer; {step['task_updates']} task updates and {step['host_copies']} host copies",
         f"  collectives  {step['collectives']}, of which {step['collectives_a_layer']:.1f} a "
         f"target layer, on {step['collective_bytes'] / MIB:,.1f} MiB",
-        f"  bytes moved  {step['bytes'] / GIB:.2f} GiB, {step['bytes'] / (weights + kv + state):.2f} times "
+        f"  bytes moved  {step['bytes'] / GIB:.2f} GiB, {step['bytes'] / floor:.2f} times "
         f"the floor of {weights / GIB:.2f} GiB of weights and {kv / GIB:.2f} GiB of KV"
         + f", with {state / GIB:.2f} GiB of recurrent state"
         * bool(state),

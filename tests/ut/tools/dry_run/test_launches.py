@@ -32,7 +32,7 @@ def test_qwen3_32b_with_eagle3_at_tp4(tmp_path, capsys, monkeypatch):
     (words,) = commands_in((ROOT / "docs" / "dry-run.md").read_text(), "vllm-npu-spec")
     line = words[words.index("vllm") :]
     assert main(["dry-run", "--layers", "3", "--json", str(tmp_path / "out"), *line]) == 0
-    assert "a count, never a timing" in capsys.readouterr().out
+    assert "nothing ran on an NPU" in capsys.readouterr().out
     report = json.loads((tmp_path / "out").read_text())
     memory, decode = report["memory"], report["decode"]
 
@@ -49,7 +49,7 @@ def test_qwen3_32b_with_eagle3_at_tp4(tmp_path, capsys, monkeypatch):
     assert memory["peaks"]["serving"] <= memory["allowed"] < memory["card"] == 64 * GIB
 
     assert (decode["requests"], decode["tokens"], decode["task_updates"]) == (16, 64, 3 + 3)
-    assert decode["launches_a_layer"] == 15
+    assert decode["launches_a_layer"] == 16
     assert decode["collectives_a_layer"] == 2 and launches_of(decode, "npu_swiglu") == 3 + 3
     assert decode["sampler_passes"] == pytest.approx(0.5, abs=0.01)  # an argmax of 16-bit logits
     assert 1 < decode["bytes"] / sum(decode["floor"].values()) < 1.15
@@ -134,9 +134,16 @@ def test_a_planted_broken_limit_is_caught(monkeypatch):
         run(SMALL, EAGER)
 
 
-def test_weights_that_outgrow_the_card_are_caught(capsys):
-    assert main(["dry-run", "--card-gib", "32", *QWEN]) == 1
-    assert re.search("failed: .*of the card's 32.00 GiB are in use", capsys.readouterr().err)
+@pytest.mark.parametrize(
+    ("card", "needs", "fix"),
+    [("4", r"7\.\d", "2 times as many cards"), ("7.5", r"7\.\d", "Lower --max-model-len to about")],
+)
+def test_a_line_that_does_not_fit_gets_its_need_and_the_fix(capsys, card, needs, fix):
+    assert (
+        main(["dry-run", "--card-gib", card, "--layers", "3", *EAGER, "--max-num-seqs", "8"]) == 1
+    )
+    error = capsys.readouterr().err
+    assert re.search(f"It needs at least {needs} GiB.*{fix}", error) and "Traceback" not in error
 
 
 def test_planted_memory_that_the_profile_misses_is_caught(monkeypatch):
@@ -168,7 +175,7 @@ def test_a_planted_operator_off_the_ai_cores_is_reported(monkeypatch):
     [
         ("--batch 9", [*QWEN, "--max-num-seqs", "8"], "above the line's --max-num-seqs"),
         ("--context 50000", QWEN, "must be below --max-model-len"),
-        ("", ["vllm", "serve", "Qwen/Qwen3-32B"], "a local folder with a config.json"),
+        ("", ["vllm", "serve", "/no/such/model"], "a local folder, or a name on the hub"),
         (
             "--layers 1 --batch 4 --context 400",
             [*EAGER, "--max-model-len", "1000", "--num-gpu-blocks-override", "10"],
