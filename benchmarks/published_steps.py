@@ -32,9 +32,6 @@ if __name__ == "__main__":
         report = dry_run([*options, *words, *limits])
         estimate = report["decode"]["estimate"][chip]["step_ms"]
         errors.append(estimate / published - 1)
-        name = words[4].rpartition("/")[2]
-        print(
-            f"{name:<16}{report['ranks']:3} x {chip} {published:6.1f} {estimate:6.1f} {errors[-1]:+.0%}",
-            flush=True,
-        )
+        name, cards = words[4].rpartition("/")[2], f"{report['ranks']:3} x {chip}"
+        print(f"{name:<16}{cards} {published:6.1f} {estimate:6.1f} {errors[-1]:+.0%}", flush=True)
     print(f"median error {median(map(abs, errors)):.0%}, worst {max(errors, key=abs):+.0%}")

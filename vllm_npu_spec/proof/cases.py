@@ -27,7 +27,7 @@ Cases = dict[str, list[tuple[dict[str, Any], int]]]  # by work: sizes, and their
 class Pass(NamedTuple):
     rows: int  # of a request
     slack: int
-    count: int = 1  # type: ignore[assignment]
+    times: int = 1
 
 
 def cases_of(models: Sequence[VllmModule], config: VllmConfig) -> Cases:
@@ -46,7 +46,7 @@ def cases_of(models: Sequence[VllmModule], config: VllmConfig) -> Cases:
         for each in passes:
             for layer in model.modules():
                 for work, sizes in _work_of(layer, each, config):
-                    calls[work, json.dumps(sizes)] += each.count
+                    calls[work, json.dumps(sizes)] += each.times
     calls["sampling", json.dumps({"vocab": config.model_config.get_vocab_size()})] += 1
     cases: Cases = {}
     for (work, text), count in (+calls).items():
@@ -78,9 +78,9 @@ def _work_of(layer: VllmModule, each: Pass, config: VllmConfig) -> Found:
         yield from (("swiglu", {"width": down.input_size_per_partition}) for down in downs)
     for rope in (child for child in children if isinstance(child, DeviceRope)):
         attention = next((child.impl for child in children if isinstance(child, Attention)), None)
-        heads = (attention.num_heads, attention.num_kv_heads) if attention else (_heads(layer), 1)
+        own, kv = (attention.num_heads, attention.num_kv_heads) if attention else (_heads(layer), 1)
         sizes = dict(head_size=rope.head_size, rotary=rope.cos_sin_cache.shape[1])
-        yield "rope", dict(sizes, heads=heads[0], kv_heads=heads[1], neox=rope.is_neox_style)
+        yield "rope", dict(sizes, heads=own, kv_heads=kv, neox=rope.is_neox_style)
 
 
 def _heads(layer: VllmModule) -> int:
@@ -107,13 +107,13 @@ def _attention(layer: VllmModule, each: Pass, shards: int) -> Found:
     sizes: dict[str, Any] = dict(rows=each.rows, slack=each.slack, sharded=shards > 1)
     if not isinstance(layer, LatentAttention):
         impl = layer.impl
-        heads = dict(heads=impl.num_heads, kv_heads=impl.num_kv_heads, head_size=impl.head_size)
-        sizes |= dict(heads, window=impl.pages.window, causal=impl.causal)
+        shape = dict(heads=impl.num_heads, kv_heads=impl.num_kv_heads, head_size=impl.head_size)
+        sizes |= dict(shape, window=impl.pages.window, causal=impl.causal)
         sizes["heads"] *= shards
         yield "write_kv", dict(heads=impl.num_kv_heads, widths=[impl.head_size] * 2)
         yield from (("attention", sizes), ("eager_attention", sizes))
         if shards > 1 or not impl.causal:
-            yield "dense_attention", dict(heads, value_size=impl.head_size)
+            yield "dense_attention", dict(shape, value_size=impl.head_size)
             yield "merge", dict(heads=impl.num_heads, width=impl.head_size)
     else:
         heads, value_size = layer.heads, layer.arguments[5]

@@ -145,7 +145,8 @@ class Proof:
             if verdict.fault:
                 where = f" (on rank {rank})" if len(ranks) > 1 else ""
                 return verdict._replace(fault=verdict.fault + where)
-        return Verdict(None, *(_slowest([each[i] for each in ranks]) for i in (1, 2)))
+        device, host = [each.device for each in ranks], [each.host for each in ranks]
+        return Verdict(None, _slowest(device), _slowest(host))
 
     def _group(self) -> dict[str, Any]:
         world = get_world_group()

@@ -116,7 +116,8 @@ def test_a_heads_window_frees_its_blocks(zoo):
     # Groups share memory only between pages of one shape, as a published head and its target have.
     sizes = block_heads.SHAPE | dict(num_hidden_layers=3, max_position_embeddings=LONG)
     target = zoo.target("qwen3", **sizes)
-    head = block_heads.z_lab(zoo, target, layer_types=[block_heads.SLIDING] * 2)
+    layers = dict(layer_types=[block_heads.SLIDING] * 2, causal=(True, True))
+    head = block_heads.z_lab(zoo, target, changes={"max_position_embeddings": LONG}, **layers)
     spec = drafted_by(head, K, "dflash", **forced_acceptance(K))
     with engine(target, spec, [2], enable_prefix_caching=False, **LIMITS) as llm:
         assert windows_of(llm)[-1] == block_heads.WINDOW

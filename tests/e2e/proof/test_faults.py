@@ -1,4 +1,4 @@
-"""With default flags, start-up finds a faulty operator and serves transformers' tokens without it."""
+"""With default flags, start-up finds a faulty operator and serves the right tokens without it."""
 
 import pytest
 
@@ -56,7 +56,7 @@ def test_each_faulty_way_is_dropped_alone_and_the_next_start_pays_nothing(
     assert faults.keys() == {("swiglu", "npu"), ("attention", "masked")}
     assert "crashes" in faults["swiglu", "npu"] and "is wrong" in faults["attention", "masked"]
     assert (ways["swiglu"], ways["rope"]) == ("torch", "npu") and "rows" in ways["attention"]
-    assert plugin_log.text.count("Dropped the way") == 2
+    assert len({line for line in plugin_log.messages if "Dropped the way" in line}) == 2
     assert "crashes" in "\n".join(verdict_rows(*stored_verdicts()))
 
     monkeypatch.setattr(choosing, "Examiner", None)

@@ -75,11 +75,11 @@ def test_w8a8_on_torchs_own_operators(zoo, monkeypatch):
         assert_matches(llm, target)
 
 
-@pytest.mark.parametrize("layers", [(block_heads.FULL, block_heads.SLIDING)])
-def test_a_block_drafter_never_sees_a_rejected_token_under_the_mask(zoo, monkeypatch, layers):
+def test_a_block_drafter_never_sees_a_rejected_token_under_the_mask(zoo, monkeypatch):
     monkeypatch.setenv("NPU_SPEC_WAYS", "attention=masked")
     target = zoo.target("qwen3", num_hidden_layers=3)
-    head = block_heads.z_lab(zoo, target, layer_types=layers)
+    layers = dict(layer_types=(block_heads.SLIDING, block_heads.FULL), causal=(True, False))
+    head = block_heads.z_lab(zoo, target, **layers)
     with engine(target, drafted_by(head, K, "dflash", **forced_acceptance(K)), [2]) as llm:
         histories = watch_drafts(llm, prompts_of(5, BLOCK - 9), greedy(40))
     assert_drafts_match(histories, partial(head.module.drafts, target.module), K)

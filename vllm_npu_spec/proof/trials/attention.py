@@ -159,9 +159,8 @@ def _paged(
             query = query[..., : latent[0]]
             return partial(paged.absorbed, query, rope, cache, scale, *ups, kernels.by_head)
         if not causal:
-            return partial(
-                kernels.plan_block(paged.span, case.window), query, *own, cache, scale / 3
-            )
+            block = kernels.plan_block(paged.span, case.window)
+            return partial(block, query, own[0], own[1], cache, scale / 3)
         return partial(paged.into, torch.empty_like(query), query, cache, scale / 3, case.window)
 
     placed = on_device((ups, own))

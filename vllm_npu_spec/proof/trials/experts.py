@@ -42,7 +42,8 @@ def _weights(load: Load, hidden: int, inner: int, bits: int, ids: range) -> list
     shapes = (2 * inner, hidden), (hidden, inner)
     if not bits:
         return [stacked(load.randn(*shape, scale=shape[1] ** -0.5)) for shape in shapes]
-    return [Int8Weight(*map(stacked, int8_weight(*shape, bits)[:2])) for shape in shapes]
+    matrices = (int8_weight(*shape, bits) for shape in shapes)
+    return [Int8Weight(stacked(each[0]), stacked(each[1])) for each in matrices]
 
 
 def _pack(kernels: Kernels, weights: list[Any], first: int, total: int) -> Experts:

@@ -29,8 +29,9 @@ def measure(make_trial: Callable[[], Trial]) -> Timing:
         kernels = AscendKernels(META)
         kernels.ways = DEVICE.kernels.ways
         # A collection would walk all of vLLM, and nothing here is worth freeing.
-        quick = {"torch_device": META, "kernels": kernels, "release_graphs": lambda: None}
-        with patch.multiple(DEVICE, **quick):
+        with patch.multiple(
+            DEVICE, torch_device=META, kernels=kernels, release_graphs=lambda: None
+        ):
             with META:
                 trial = make_trial()
             run = runner_of(trial)

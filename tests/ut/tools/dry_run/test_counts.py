@@ -104,10 +104,12 @@ def test_a_replay_counts_and_checks_the_lengths_of_its_update(device):
     )
     attend, lengths = torch_npu.npu_fused_infer_attention_score_v2.out, [1]
 
+    def launch(keys):
+        attend(*tensors, actual_seq_kvlen=keys, **options)
+
     def work(params):
         if not params["target"].warm_up:
-            task = Task(lambda kv: attend(*tensors, actual_seq_kvlen=kv, **options), lengths.copy)
-            params["target"].tasks.append(task)
+            params["target"].tasks.append(Task(launch, lengths.copy, is_steady=False))
 
     graph = AclGraph({role: GraphParams(Workspace()) for role in ROLES}, None, torch.npu.Stream())
     graph.capture(work)

@@ -49,7 +49,7 @@ def test_the_host_waits_where_slack_rows_cost_more(monkeypatch, force, way):
 
 
 def test_experts_travel_by_dispatch_and_shared_ones_overlap():
-    report = run(SHORT, [*LINES["DeepSeek-V3"], *QUICK])
+    report = run(f"{SHORT} --chip A3", [*LINES["DeepSeek-V3"], *QUICK])
     assert (report["ways"]["travel"], report["ways"]["shared_experts"]) == (
         "dispatch",
         "side_stream",

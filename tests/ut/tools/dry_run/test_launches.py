@@ -135,15 +135,15 @@ def test_a_planted_broken_limit_is_caught(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("card", "needs", "fix"),
-    [("4", r"7\.\d", "2 times as many cards"), ("7.5", r"7\.\d", "Lower --max-model-len to about")],
+    ("card", "fix"), [("3", "2 times as many cards"), ("4", "Lower --max-model-len to about")]
 )
-def test_a_line_that_does_not_fit_gets_its_need_and_the_fix(capsys, card, needs, fix):
-    assert (
-        main(["dry-run", "--card-gib", card, "--layers", "3", *EAGER, "--max-num-seqs", "8"]) == 1
+def test_a_line_that_does_not_fit_gets_its_need_and_the_fix(capsys, card, fix):
+    line = ["vllm", "serve", str(MODELS / "Qwen3-8B"), "--enforce-eager", "--max-num-seqs", "8"]
+    assert main(["dry-run", "--card-gib", card, "--layers", "3", *line]) == 1
+    assert re.match(
+        f"The line does not fit. It needs at least 4.\\d GiB.*{fix}",
+        capsys.readouterr().err.splitlines()[-1],
     )
-    error = capsys.readouterr().err
-    assert re.search(f"It needs at least {needs} GiB.*{fix}", error) and "Traceback" not in error
 
 
 def test_planted_memory_that_the_profile_misses_is_caught(monkeypatch):

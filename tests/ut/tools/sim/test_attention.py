@@ -144,7 +144,7 @@ def test_shared_blocks_need_the_switch(monkeypatch):
         ("2048", paged, {"atten_mask": None}),
         ("above the diagonal", paged, {"atten_mask": 1 - MASK}),
         ("no mask", paged, {"sparse_mode": 0}),
-        ("only TND", paged, {"input_layout": "BSH"}),
+        ("only the layouts", paged, {"input_layout": "BSH"}),
         ("does not model inner_precise", paged, {"inner_precise": 1}),
         ("128 heads", latent, {"heads": 3}),
         ("go together", latent, {"key_rope": None}),

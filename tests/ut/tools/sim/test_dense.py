@@ -82,6 +82,7 @@ def test_quant_matmul(dtype):
 
 
 def test_fractal_nz_needs_internal_formats(monkeypatch):
+    monkeypatch.setattr(torch.npu.config, "allow_internal_format", False)
     with pytest.raises(LimitError, match="allow_internal_format"):
         npu.npu_format_cast(Q, 29)
     monkeypatch.setattr(torch.npu.config, "allow_internal_format", True)

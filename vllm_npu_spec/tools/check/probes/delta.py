@@ -1,5 +1,7 @@
 """What hybrid models need beside the trials of the delta rule."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ def large_states() -> str:
 
     errors = []
     for dtype in {torch.float32, DTYPE}:
-        sizes = DELTA | {"state_dtype": str(dtype).removeprefix("torch.")}
+        sizes: dict[str, Any] = DELTA | {"state_dtype": str(dtype).removeprefix("torch.")}
         trial = delta(Load(DTYPE, 2, 4), **sizes, chunks=[2], allocate=allocate)
         errors.append(compare(trial.run, trial.want(), captured=False))
     return remark(*errors)
