@@ -48,8 +48,8 @@ def normalise(
     require(
         gamma.dim() and x.shape[-gamma.dim() :] == gamma.shape, "gamma must match the last dims"
     )
-    rstd = x.square().mean(tuple(range(-gamma.dim(), 0)), keepdim=True).add_(epsilon).rsqrt_()
-    return (x * rstd * gamma).to(dtype).contiguous(), rstd
+    root = x.square().mean(tuple(range(-gamma.dim(), 0)), keepdim=True).add_(epsilon).sqrt_()
+    return (x / root * gamma).to(dtype).contiguous(), root.reciprocal()
 
 
 @kernel("npu_rms_norm")

@@ -108,8 +108,8 @@ def init_routing(
         return None
     require(bool((ids < expert_num).all()), "an expert id is not below expert_num")
 
-    order = ids.argsort(stable=True)
-    order = order[(ids[order] >= low) & (ids[order] < high)]
+    everyone = ids.masked_fill(ids < low, expert_num).argsort(stable=True)  # own experts first
+    order = everyone[(ids[everyone] >= low) & (ids[everyone] < high)]
     room = min(active_num, len(ids)) if active_num > 0 else len(ids)
     kept = order[:room]
     taken, steps = (
@@ -125,7 +125,7 @@ def init_routing(
         scales[: len(kept)] = steps
     row_idx = torch.full_like(ids, -1)
     if row_idx_type:  # Each row names its choice, where otherwise each choice names its row.
-        row_idx[: len(order)] = order
+        row_idx[:] = everyone
     else:
         row_idx[order] = torch.arange(len(order), dtype=torch.int32)
     counts = torch.bincount(ids[order] - low, minlength=high - low)
