@@ -20,7 +20,7 @@ from tests.helpers.engine import (
 )
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.layers.attention import mla
-from vllm_npu_spec.tools.check.catalogue import NotApplicable
+from vllm_npu_spec.proof.errors import NotApplicable
 
 
 def test_a_failed_capture_names_the_flag_to_lower(zoo, monkeypatch):
