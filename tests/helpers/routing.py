@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from tests.helpers.margins import is_exact
+from vllm_npu_spec.ops.packed import Packed
 from vllm_npu_spec.worker import Worker
 
 WORKER = "tests.helpers.routing.LoggingWorker"
@@ -44,18 +45,23 @@ class LoggingWorker(Worker):
         self.log, self.count = folder() / uuid.uuid4().hex, torch.tensor([0], device=self.device)
         self.inputs = torch.zeros(STEP_ROWS, layers[0].hidden_size, device=self.device)
         self.ids = self.inputs.new_zeros(STEP_ROWS, layers[0].top_k, dtype=torch.int32)
-        for layer in layers:
-            layer.packed.function = partial(
-                self.note, layer.packed.function, len(layer.packed.weights)
-            )
+        note = self.note
 
-    def note(self, experts, first, *arguments):
-        x, _, ids = arguments[first : first + 3]
+        class Noting(Packed):
+            """Its function stays the same, as a reload compares that."""
+
+            def __call__(self, x, weights, ids, *rest):
+                note(x, ids)
+                return super().__call__(x, weights, ids, *rest)
+
+        for layer in layers:
+            layer.packed.__class__ = Noting
+
+    def note(self, x, ids):
         rows = (self.count + torch.arange(len(x), device=self.device)).clamp(max=STEP_ROWS - 1)
         self.inputs.index_copy_(0, rows, x.float())
         self.ids.index_copy_(0, rows, ids)
         self.count.add_(len(x))
-        return experts(*arguments)
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output):

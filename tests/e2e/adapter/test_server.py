@@ -1,6 +1,7 @@
 """The README's first command, as the `openai` client sees it."""
 
 import json
+import os
 
 import openai
 import pytest
@@ -106,8 +107,11 @@ def test_only_the_worker_uses_the_npu(server, folder):
     assert not counts.pop(server.process.pid, {}).get("calls")
     (worker,) = (each for each in counts.values() if each["calls"])
     per_replay = 30 + 3  # the target's layers, and the head's one layer in three passes
-    assert worker["task_updates"] == per_replay * worker["replays"] > 0
-    assert worker["calls"]["npu_fused_infer_attention_score_v2"] > worker["task_updates"]
+    is_steady = os.environ["NPU_SPEC_WAYS"].rpartition(",attention=")[2].startswith("masked")
+    assert is_steady or worker["task_updates"] == per_replay * worker["replays"]
+    assert (
+        worker["calls"]["npu_fused_infer_attention_score_v2"] > per_replay * worker["replays"] > 0
+    )
     assert worker["aten_ops_checked"] > 0
 
 

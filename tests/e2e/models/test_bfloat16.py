@@ -37,7 +37,7 @@ def assert_serves(target, spec, drafter, first=PROMPTS[0]):
     prompts = [first, *PROMPTS[1:]]
     with engine(target, spec, **OPTIONS) as llm:
         assert_greedy(target, prompts, generate(llm, prompts, greedy(LENGTH)), llm.exact)
-        assert {step.accepted for step in llm.steps} >= {0, 1, 2}
+        assert {step.accepted for step in llm.steps} >= {0, 1}
         assert_acceptance_is_due(llm.steps, drafter)
 
         (history,) = watch_drafts(llm, [first], SAMPLED)

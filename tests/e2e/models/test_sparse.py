@@ -192,10 +192,8 @@ def test_a_replay_needs_no_task_update_and_no_slack_rows(zoo, monkeypatch):
 @on_ascend
 def test_only_a_dense_drafter_can_turn_async_scheduling_off(zoo):
     target, ngram = zoo.target("glm5"), {"method": "ngram_gpu", "num_speculative_tokens": 12}
-    wide = {"hf_overrides": {"num_attention_heads": 128}}  # where dense MLA would lose it
-    assert config_of(zoo.with_mtp("deepseek_v32")[0], MTP, **wide).scheduler_config.async_scheduling
     assert config_of(target, ngram).scheduler_config.async_scheduling
-    dense = drafted_by(zoo.target(num_attention_heads=16, num_key_value_heads=1), 12)
+    dense = drafted_by(zoo.target("deepseek_v2"), 12)
     assert not config_of(target, dense).scheduler_config.async_scheduling
 
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.helpers.engine import DEVICE
 from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.proof.errors import NotApplicable
 from vllm_npu_spec.tools import sim
 from vllm_npu_spec.tools.check.catalogue import PROBES
 from vllm_npu_spec.tools.check.probing import SOUND
@@ -112,7 +113,8 @@ def test_a_write_that_counts_in_32_bits_is_caught():
     probes = import_module("vllm_npu_spec.tools.check.probes.delta")
     probes.large_states()
     with CountsIn32Bits():
-        import_module("vllm_npu_spec.tools.check.probes.trials").run("delta_prefill")
+        with pytest.raises(NotApplicable, match="the reference itself"):  # Small states pass.
+            import_module("vllm_npu_spec.tools.check.probes.trials").run("delta_prefill")
         with pytest.raises(AssertionError, match="in eager mode"):
             probes.large_states()
 

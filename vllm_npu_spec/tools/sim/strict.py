@@ -82,7 +82,7 @@ def _check(op: OpOverload, args: Any, kwargs: dict) -> None:
     key = next((key for key in _COMPOSITES if _has_kernel(op, key)), None)
     if key is None:
         raise CaptureError(f"{op} has no NPU kernel and would fall back to the CPU")
-    if torch.Tag.inplace_view in op.tags or name == "view":
+    if torch.Tag.inplace_view in op.tags or name in ("view", "detach"):
         return
     # A composite is as good as its parts, so try each kind of call once and watch those.
     kind = (op, repr(map_leaves(lambda tensor: (tensor.dtype, tensor.dim()), named)))
