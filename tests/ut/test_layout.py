@@ -130,14 +130,8 @@ def test_vllms_private_members_are_used_only_where_listed():
     theirs = {
         name for text in sources for name in re.findall(r"(?:def |self\.|^ *)(_\w+)", text, re.M)
     }
-    theirs -= {
-        "_replace",
-        "_asdict",
-        "_fields",
-        "_make",
-        "_exit",
-        "_parameters",
-    }  # Python's, torch's
+    theirs -= {"_replace", "_asdict", "_fields", "_make", "_exit"}  # Python's
+    theirs -= {"_parameters", "_get_backend"}  # torch's
     theirs -= OURS | FOR_SUBCLASSES
     found = {
         str(path): names

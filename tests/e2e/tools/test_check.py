@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.helpers.engine import DEVICE
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.proof.errors import NotApplicable
 from vllm_npu_spec.tools import sim
 from vllm_npu_spec.tools.check.catalogue import PROBES
 from vllm_npu_spec.tools.check.probing import SOUND
@@ -24,15 +23,8 @@ ATTENTION = "npu_fused_infer_attention_score_v2"
 LEFT_TO_THE_REFERENCE = {
     "cpu": {"route", "int8_linear", "dense_attention"}
     | {"indexer", "sparse_attention", "kept_selection", "sparse_absorbed"}
-    | {
-        "experts",
-        "remote_experts",
-        "masked_experts",
-        "int8_experts",
-        "int4_linear",
-        "int4_experts",
-    },
-    "npu-sim": {"linear"},
+    | {"experts", "remote_experts", "int4_linear", "int4_experts"},
+    "npu-sim": {"linear", "side_stream"},
 }
 
 
@@ -113,8 +105,7 @@ def test_a_write_that_counts_in_32_bits_is_caught():
     probes = import_module("vllm_npu_spec.tools.check.probes.delta")
     probes.large_states()
     with CountsIn32Bits():
-        with pytest.raises(NotApplicable, match="the reference itself"):  # Small states pass.
-            import_module("vllm_npu_spec.tools.check.probes.trials").run("delta_prefill")
+        import_module("vllm_npu_spec.tools.check.probes.trials").run("delta_prefill")
         with pytest.raises(AssertionError, match="in eager mode"):
             probes.large_states()
 

@@ -86,7 +86,7 @@ def test_capture_warms_up_first_and_shares_one_pool(monkeypatch):
         yield
 
     def work(given):
-        events.append((given, gc.isenabled()))
+        events.append((given["target"].warm_up, gc.isenabled()))
         return len(given)
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
@@ -94,5 +94,5 @@ def test_capture_warms_up_first_and_shares_one_pool(monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     device = CudaDevice()
     assert [device.new_graph(params).capture(work) for _ in range(2)] == [1, 1]
-    assert events == 2 * [({}, True), (device.graph_pool, "thread_local"), (params, False)]
+    assert events == 2 * [(True, True), (device.graph_pool, "thread_local"), (False, False)]
     assert gc.isenabled()

@@ -79,13 +79,13 @@ class AbortsWhenDraining:
     """
 
     def __init__(self, state: Any) -> None:
-        vars(self)["_shared"] = state
+        vars(self)["_app_state"] = state
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._shared, name)
+        return getattr(self._app_state, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._shared, name, value)
+        setattr(self._app_state, name, value)
         if name == "draining" and value:
             self._abort_after(self.engine_client.vllm_config.shutdown_timeout - 2 * POLL_SECONDS)
 

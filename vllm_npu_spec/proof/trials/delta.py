@@ -59,7 +59,7 @@ def delta(
     def want() -> list[Tensor]:
         outputs, after = [], states.float().clone()
         for place, first, length, end in zip(places, layout.host_starts, lens, last, strict=False):
-            own = in_float32(inputs.part(first, first + length))
+            own = in_float32(DeltaInputs(*(x[first : first + length] for x in inputs)))
             output, after[place] = _by_definition(after[place].clone(), own, end)
             outputs.append(output)
         return [torch.cat(outputs), after[:-1].flatten(2)]
