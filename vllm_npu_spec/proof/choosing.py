@@ -113,7 +113,7 @@ class Proof:
             tried = verdicts[work] = {}
             for way in sorted(self.ways[work], key=lambda way: way.last_resort):
                 if not (way.last_resort and _right(tried)):
-                    tried[way.name] = self._verdict(work, way.name, chosen, examiner)
+                    tried[way.name] = self._verdict(work, way, chosen, examiner)
             if not _right(tried):
                 faults = "; ".join(f"{way!r} {each.fault}" for way, each in tried.items())
                 raise ValueError(
@@ -131,10 +131,11 @@ class Proof:
         )
         return record, not any(v.is_passing for each in verdicts.values() for v in each.values())
 
-    def _verdict(self, work: str, way: str, chosen: Ways, examiner: Examiner | None) -> Verdict:
+    def _verdict(self, work: str, way: Way, chosen: Ways, examiner: Examiner | None) -> Verdict:
         """A fault on any rank counts for all, and so does the slowest time."""
         dtype, rows = self.config.model_config.dtype, self.config.num_speculative_tokens + 1
-        question = Question(work, way, self.cases[work], chosen, dtype, rows, self.sizes)
+        sizes = () if way.last_resort else self.sizes  # It has no rival to be timed against.
+        question = Question(work, way.name, self.cases[work], chosen, dtype, rows, sizes)
         if examiner is None:
             try:
                 return examine(question)
@@ -158,7 +159,12 @@ class Proof:
         # Three of these repeat the work of others, and an eager step has its own pace.
         counted = right.keys() - {"lengths", "eager_attention", "shared_experts", "travel"}
         step = [
-            sum(min(each.device[i] or 0 for each in right[work].values()) for work in counted)
+            sum(
+                min(
+                    (each.device[i] or 0 for each in right[work].values() if each.device), default=0
+                )
+                for work in counted
+            )
             for i in range(len(self.sizes))
         ]
         chosen = Ways()

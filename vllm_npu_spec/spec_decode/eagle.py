@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.forward import Forward
+from vllm_npu_spec.models.family import MissingWeights
 from vllm_npu_spec.models.heads.configs import use_trained_rope
 from vllm_npu_spec.models.heads.eagle import aux_layers
 from vllm_npu_spec.ops.graph_params import RoleParams
@@ -40,6 +41,8 @@ class EagleProposer(Proposer):
             else:
                 set_eagle3_aux_hidden_state_layers(target, spec)
         self.model = load_eagle_model(target, config)
+        if spec.method == "eagle" and not hasattr(self.model, "lm_head"):
+            raise MissingWeights("lm_head.weight")  # The target has none to share.
         self.forward = Forward(self.model, "draft", config, rows)
 
     def propose(

@@ -51,9 +51,8 @@ def test_tokens_and_acceptance(zoo, monkeypatch, family, ways):
     target, spec = with_good_drafter(zoo, family, K)
     prompts = prompts_of(BLOCK - 8, BLOCK - 6, 9, 2)
     params = [greedy(24, temperature=t, seed=1) for t in (0, 1.0, 0, 0.8)]
-    with engine(
-        target, spec, [2, 8], max_num_seqs=3, max_model_len=2 * BLOCK, num_gpu_blocks_override=4
-    ) as llm:
+    few_blocks = dict(num_gpu_blocks_override=4, disable_hybrid_kv_cache_manager=True)
+    with engine(target, spec, [2, 8], max_num_seqs=3, max_model_len=2 * BLOCK, **few_blocks) as llm:
         outputs = generate(llm, prompts[:3], params[:3]) + generate(llm, prompts[3:], params[3:])
         stats = stats_of(llm)
         (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
