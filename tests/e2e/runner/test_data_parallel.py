@@ -70,6 +70,21 @@ def graph_stats(server):
     ],
 )
 def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
+    assert_equals_one_rank(zoo, tmp_path, family, k, tp, flags)
+
+
+@slow
+@pytest.mark.skipif(DEVICE != "npu-sim", reason="only the rig counts operator calls")
+def test_the_ranks_prove_dispatch_together_and_use_it(zoo, tmp_path):
+    proof = dict(NPU_SPEC_WAYS="travel=dispatch", NPU_SPEC_PROOF_SECONDS="120")
+    proof["VLLM_CACHE_ROOT"] = str(tmp_path / "cache")
+    assert_equals_one_rank(zoo, tmp_path, "deepseek", 3, 1, EP, **proof)
+    counts = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
+    # A worker's steps outnumber the trials of its child.
+    assert sum(each["calls"].get("npu_moe_distribute_combine_v2", 0) > 50 for each in counts) == 2
+
+
+def assert_equals_one_rank(zoo, tmp_path, family, k, tp, flags, **variables):
     if k:
         target, spec = with_good_drafter(zoo, family, k)
     else:  # Two MoE layers in a row pass each other a share of the tokens.
@@ -95,7 +110,7 @@ def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
     flags = [*flags, *DP, "--tensor-parallel-size", tp]
     flags += ["--per-request-spec-decode-metrics", "detailed"] if spec else []
     env = {"VLLM_SERVER_DEV_MODE": "1", "NPU_SIM_STATS_DIR": str(tmp_path)}
-    with serve(tmp_path, *flags_for(target, spec), *flags, env=env) as server:
+    with serve(tmp_path, *flags_for(target, spec), *flags, env=env | variables) as server:
         replies = []
         with ThreadPoolExecutor(4) as pool:
             for wave in waves:
@@ -115,7 +130,8 @@ def test_data_parallelism_equals_one_rank(zoo, tmp_path, family, k, tp, flags):
         assert_acceptance_is_due(steps, good_drafter_logits(zoo, family))
     if DEVICE == "npu-sim":
         counts = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
-        assert sorted(each["card"] for each in counts if each["replays"]) == list(range(2 * tp))
+        cards = sorted(each["card"] for each in counts if each["replays"])
+        assert sorted(set(cards)) == list(range(2 * tp)) and (variables or len(cards) == 2 * tp)
 
 
 @slow
