@@ -64,6 +64,7 @@ class Accelerator(Device):
         weights = self.used_bytes()
         self.api.reset_peak_memory_stats()
         allocated = self.api.memory_allocated()
+        logger.info("Measuring the memory of the largest step.")
         graphs = profile_run()
         activations = self.api.max_memory_allocated() - allocated
         resident = self.used_bytes()

@@ -96,7 +96,7 @@ class Launcher:
         for key in tqdm(keys, desc="Capturing decode graphs", disable=quiet):
             self.capture(key)
         logger.info(
-            "Captured %d graphs for batches of %s requests in %.1f s; they take %.0f MiB.",
+            "Captured %d graphs for batches of %s segments in %.1f s; they take %.0f MiB.",
             len(keys),
             self.graphs.sizes,
             time.perf_counter() - started,

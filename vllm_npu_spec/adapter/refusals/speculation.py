@@ -7,7 +7,7 @@ from vllm.config import SpeculativeConfig, VllmConfig
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.models.checks import check_shape
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
-from vllm_npu_spec.spec_decode.registry import PROPOSERS
+from vllm_npu_spec.spec_decode.registry import PROPOSERS, method_of
 
 # Any other field is refused, unless it is left at its default.
 SUPPORTED_FIELDS = {
@@ -33,6 +33,7 @@ SUPPORTED_FIELDS = {
     "synthetic_acceptance_rates",
     "synthetic_acceptance_length",
     # vLLM fills these in.
+    "custom_method",
     "target_model_config",
     "target_parallel_config",
     "draft_model_config",
@@ -45,16 +46,16 @@ def check_speculation(config: VllmConfig, device: Device) -> None:
     spec = config.speculative_config
     if spec is None:
         return
-    if spec.method not in PROPOSERS:
+    if method_of(spec) not in PROPOSERS:
         raise ValueError(
-            f"vllm-npu-spec has no speculative method {spec.method!r}. "
+            f"vllm-npu-spec has no speculative method {method_of(spec)!r}. "
             f"Use one of {', '.join(PROPOSERS)}."
         )
-    proposer = PROPOSERS[spec.method]
+    proposer = PROPOSERS[method_of(spec)]
     most = proposer.max_drafts(device.max_decode_rows)
     if not 1 <= spec.num_speculative_tokens <= most:
         raise ValueError(
-            f"num_speculative_tokens is {spec.num_speculative_tokens}. For {spec.method}, "
+            f"num_speculative_tokens is {spec.num_speculative_tokens}. For {method_of(spec)}, "
             f"set it between 1 and {most}."
         )
     for field in fields(SpeculativeConfig):
@@ -69,7 +70,7 @@ def check_speculation(config: VllmConfig, device: Device) -> None:
 def check_drafter(config: VllmConfig, device: Device) -> None:
     """Once the target is known to be served."""
     if spec := config.speculative_config:
-        proposer = PROPOSERS[spec.method]
+        proposer = PROPOSERS[method_of(spec)]
         proposer.check(config)
         if proposer.has_model:
             check_shape(spec.draft_model_config, on_drafter_ranks(config), device)

@@ -31,7 +31,7 @@ def compare(options: Namespace) -> dict:
             )
     by = "token_ms" if options.acceptance is not None else "step_ms"
     rows.sort(key=lambda row: row.get(by, float("inf")))
-    return {"chip": options.chip, "acceptance": options.acceptance, "rows": rows}
+    return {key: vars(options)[key] for key in ("chip", "acceptance", "layers")} | {"rows": rows}
 
 
 def _with(line: list[str], spec: dict | None) -> list[str]:

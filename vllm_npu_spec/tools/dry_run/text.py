@@ -35,6 +35,10 @@ def _estimate(step: dict) -> list[str]:
 
 def comparison_as_text(comparison: dict) -> str:
     lines = [f"Estimates for Atlas {comparison['chip']}, fastest first: nothing ran on an NPU.", ""]
+    if comparison["layers"]:
+        lines.insert(1, f"They cover only the first {comparison['layers']} layers (--layers).")
+    if comparison["acceptance"] is None:
+        lines.insert(1, "With --acceptance, they include the time per token.")
     lines.append("  step ms  ms/token  cache tokens  setting")
     for row in comparison["rows"]:
         setting = " ".join(filter(None, [row["k"] and f"K={row['k']}", row["flags"]]))
