@@ -11,7 +11,7 @@ from vllm_npu_spec.devices.interface import Device, ModelShape
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.shapes import shape_of
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
-from vllm_npu_spec.spec_decode.registry import PROPOSERS, method_of
+from vllm_npu_spec.spec_decode.registry import method_of, proposer_of
 
 
 def decide(config: VllmConfig, device: Device) -> None:
@@ -87,7 +87,7 @@ def _decodes(config: VllmConfig) -> Iterator[tuple[ModelShape, int]]:
     """Each model that meets drafts, with the query rows that a request has in its first pass."""
     if (spec := config.speculative_config) is None:
         return
-    rows, proposer = spec.num_speculative_tokens + 1, PROPOSERS[method_of(spec)]
+    rows, proposer = spec.num_speculative_tokens + 1, proposer_of(method_of(spec))
     yield shape_of(config.model_config, config), rows
     if proposer.has_model:
         yield (

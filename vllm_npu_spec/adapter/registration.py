@@ -1,4 +1,4 @@
-"""Put the plugin's layers, models, drafters and quantization into vLLM's registries."""
+"""Put the plugin's layers, models and quantization into vLLM's registries."""
 
 
 def register_with_vllm() -> None:
@@ -7,4 +7,3 @@ def register_with_vllm() -> None:
     from vllm_npu_spec.layers.attention import mla  # noqa: F401
     from vllm_npu_spec.loading.quantization import loader  # noqa: F401
     from vllm_npu_spec.models import registry  # noqa: F401
-    from vllm_npu_spec.spec_decode import registry as proposers  # noqa: F401

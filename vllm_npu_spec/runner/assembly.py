@@ -33,7 +33,7 @@ from vllm_npu_spec.sampling.sampler import Sampler
 from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance
 from vllm_npu_spec.spec_decode.fitting import cover_context, drafter_ranks
 from vllm_npu_spec.spec_decode.proposer import Proposer
-from vllm_npu_spec.spec_decode.registry import PROPOSERS, method_of
+from vllm_npu_spec.spec_decode.registry import method_of, proposer_of
 from vllm_npu_spec.state.rows import Rows
 
 
@@ -108,7 +108,7 @@ def _cache_for(models: list[VllmModule], config: VllmConfig, rows: Rows) -> Cach
 
 def _load_proposer(config: VllmConfig, target: VllmModule, rows: Rows) -> Proposer:
     spec = config.speculative_config
-    kind = PROPOSERS[method_of(spec)]
+    kind = proposer_of(method_of(spec))
     with _explaining(spec.model, kind.if_weights_missing), drafter_ranks(config):
         proposer = kind(config, target, rows)
         if proposer.model:

@@ -1,14 +1,15 @@
-"""The proposer for each speculative method."""
+"""The proposer for each speculative method. vLLM imports this file early, so they load late."""
 
 from pkgutil import resolve_name
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
 from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-from vllm_npu_spec.spec_decode.proposer import Proposer
+if TYPE_CHECKING:
+    from vllm_npu_spec.spec_decode.proposer import Proposer
 
-_CLASSES = {
+PROPOSERS = {
     "eagle": "eagle:EagleProposer",
     "eagle3": "eagle:EagleProposer",
     "mtp": "mtp:MtpProposer",
@@ -18,24 +19,21 @@ _CLASSES = {
     "ngram": "ngram:NgramProposer",
     "ngram_gpu": "ngram:NgramProposer",
 }
-PROPOSERS: dict[str, type[Proposer]] = {
-    method: resolve_name(f"{__package__}.{name}") for method, name in _CLASSES.items()
-}
-_VLLM_CONFIGS = "vllm.v1.worker.gpu.spec_decode"
 
 
 def method_of(spec: SpeculativeConfig) -> str:
     return spec.custom_method or spec.method
 
 
+def proposer_of(method: str) -> "type[Proposer]":
+    return resolve_name(f"{__package__}.{PROPOSERS[method]}")
+
+
 def register_new_methods() -> None:
-    """vLLM takes a method that it lacks for a draft model, or for n-grams if it has no model."""
+    """The `vllm.general_plugins` entry point, for the methods that vLLM lacks."""
     for method in PROPOSERS.keys() - get_args(SpeculativeMethod):
-        if PROPOSERS[method].has_model:
+        if proposer_of(method).has_model:
             like = "standalone_ar.config.StandaloneARSpeculatorConfig"
         else:
             like = "ngram.config.NgramGPUSpeculatorConfig"
-        register_speculative_method(method, f"{_VLLM_CONFIGS}.{like}")
-
-
-register_new_methods()
+        register_speculative_method(method, f"vllm.v1.worker.gpu.spec_decode.{like}")

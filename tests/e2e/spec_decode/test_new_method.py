@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from tests.helpers.drafts import watch_drafts
 from tests.helpers.engine import assert_greedy, counters, engine, generate, greedy, prompts_of
 from vllm_npu_spec.ops import lookup
-from vllm_npu_spec.spec_decode import registry
+from vllm_npu_spec.spec_decode import ngram, registry
 from vllm_npu_spec.spec_decode.draft_model import DraftModelProposer
 from vllm_npu_spec.spec_decode.proposer import Drafts, Proposer
 
@@ -26,7 +27,8 @@ class Repeat(Proposer):
 
 @pytest.mark.parametrize(("method", "kind"), [("repeat", Repeat), ("twin", DraftModelProposer)])
 def test_it_drafts(zoo, monkeypatch, method, kind):
-    monkeypatch.setitem(registry.PROPOSERS, method, kind)
+    monkeypatch.setattr(ngram, "New", kind, raising=False)
+    monkeypatch.setitem(registry.PROPOSERS, method, "ngram:New")
     registry.register_new_methods()
     target, prompts = zoo.target(), prompts_of(5)
     spec = {"method": method, "num_speculative_tokens": K}
@@ -35,5 +37,5 @@ def test_it_drafts(zoo, monkeypatch, method, kind):
         if kind.has_model:
             assert sum(counters(llm)[1]) >= 6
         else:
-            assert llm.steps
-            assert all(list(step.drafts) == [step.text[-1]] * K for step in llm.steps)
+            (history,) = watch_drafts(llm, prompts, greedy(8))
+            assert {list(drafts) == [text[-1]] * K for text, drafts in history[:-1]} == {True}

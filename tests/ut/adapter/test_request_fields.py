@@ -13,7 +13,6 @@ from vllm_npu_spec.adapter.refusals import requests, speculation
 
 SETTINGS_PAGE = Path(__file__).parents[3] / "docs" / "settings.md"
 REFUSED_SPECULATIVE_FIELDS = {
-    "custom_method",
     "tensor_parallel_size",
     "draft_enable_eplb",
     "moe_backend",

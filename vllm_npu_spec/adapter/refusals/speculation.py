@@ -7,7 +7,7 @@ from vllm.config import SpeculativeConfig, VllmConfig
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.models.checks import check_shape
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
-from vllm_npu_spec.spec_decode.registry import PROPOSERS, method_of
+from vllm_npu_spec.spec_decode.registry import PROPOSERS, method_of, proposer_of
 
 # Any other field is refused, unless it is left at its default.
 SUPPORTED_FIELDS = {
@@ -51,7 +51,7 @@ def check_speculation(config: VllmConfig, device: Device) -> None:
             f"vllm-npu-spec has no speculative method {method_of(spec)!r}. "
             f"Use one of {', '.join(PROPOSERS)}."
         )
-    proposer = PROPOSERS[method_of(spec)]
+    proposer = proposer_of(method_of(spec))
     most = proposer.max_drafts(device.max_decode_rows)
     if not 1 <= spec.num_speculative_tokens <= most:
         raise ValueError(
@@ -70,7 +70,7 @@ def check_speculation(config: VllmConfig, device: Device) -> None:
 def check_drafter(config: VllmConfig, device: Device) -> None:
     """Once the target is known to be served."""
     if spec := config.speculative_config:
-        proposer = PROPOSERS[method_of(spec)]
+        proposer = proposer_of(method_of(spec))
         proposer.check(config)
         if proposer.has_model:
             check_shape(spec.draft_model_config, on_drafter_ranks(config), device)
