@@ -10,7 +10,7 @@ from vllm.forward_context import create_forward_context, override_forward_contex
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.cache.model_state import ModelState
-from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops import flat
 from vllm_npu_spec.ops.graph_params import Role
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
@@ -27,7 +27,7 @@ class Forward:
     def tokens(self, batch: Batch, meta: Metadata, ahead: int = 0) -> Tensor:
         """[T]: the rows' tokens at the pass's positions, or `ahead` of them."""
         positions = meta.positions + ahead if ahead else meta.positions
-        return lookup.read(self.rows.tokens, batch.idx_mapping[meta.span.layout.segment], positions)
+        return flat.read(self.rows.tokens, batch.idx_mapping[meta.span.layout.segment], positions)
 
     def __call__(self, meta: Metadata, input_ids: Tensor, **inputs: Tensor) -> Any:
         with override_forward_context(create_forward_context(meta, self.config)):

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_npu_spec.ops import int8, lookup, reference, sampling
+from vllm_npu_spec.ops import flat, int8, reference, sampling
 from vllm_npu_spec.ops.block import BlockAttention, SplitBlock, UnmaskedBlock
 from vllm_npu_spec.ops.delta import DeltaRule
 from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput
@@ -55,8 +55,8 @@ class Latents:
 
     def rotate(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         """[T, H, rotary] and [T, 1, rotary]."""
-        flat = query.flatten(1), key.flatten(1)
-        rotated = self.kernels.rope(self.positions, *flat, self.table, key.shape[-1], False)
+        pair = query.flatten(1), key.flatten(1)
+        rotated = self.kernels.rope(self.positions, *pair, self.table, key.shape[-1], False)
         return rotated[0].view(query.shape), rotated[1].view(key.shape)
 
     def store(
@@ -247,4 +247,4 @@ class Kernels:
 
         Of the longest matches, the earliest.
         """
-        return lookup.longest_match(tokens, rows, last, most)
+        return flat.longest_match(tokens, rows, last, most)

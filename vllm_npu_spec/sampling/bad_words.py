@@ -7,7 +7,7 @@ from vllm import envs
 from vllm.sampling_params import SamplingParams
 
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops import flat
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.state.rows import Request
 
@@ -52,5 +52,5 @@ class BadWords:
         misses = differs.float().cumsum(1)
         banned = (misses.gather(1, end) == misses.gather(1, before)) & (last > 0)
         bans = logits.new_zeros(last.shape).masked_fill_(banned, -torch.inf)
-        lookup.add(logits, draws.index, (last - 1).clamp(min=0), bans)
+        flat.add(logits, draws.index, (last - 1).clamp(min=0), bans)
         return logits

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops import flat
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Draws:
     def previous(self, distance: Tensor) -> Tensor:
         """The tokens that stand `distance` ([N, n] or [n], from 1) before each draw."""
         positions = (self.positions[:, None] - distance).clamp(min=0)
-        return lookup.read(self.tokens, self.rows[:, None], positions)
+        return flat.read(self.tokens, self.rows[:, None], positions)
 
     def drafts(self) -> tuple[Tensor, Tensor]:
         """[N, k] each: the last k tokens (int64), and which of them are this step's drafts."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm.sampling_params import SamplingParams
 
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops import flat
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.state.rows import Request
 
@@ -46,7 +46,7 @@ class Penalties:
         counts = self.counts.index_select(0, draws.rows)
         if draws.k:
             recent, is_draft = draws.drafts()
-            lookup.add(counts, draws.index, recent, is_draft.float())
+            flat.add(counts, draws.index, recent, is_draft.float())
         in_output = counts > 0
         seen = self.in_prompt.index_select(0, draws.rows).logical_or_(in_output)
         logits.mul_(torch.where(logits > 0, 1 / repetition, repetition).masked_fill_(~seen, 1))
@@ -54,4 +54,4 @@ class Penalties:
 
     def count(self, rows: Tensor, tokens: Tensor, kept: Tensor) -> None:
         """Add the draws [N] that became output."""
-        lookup.add(self.counts, rows, tokens, kept.float())
+        flat.add(self.counts, rows, tokens, kept.float())

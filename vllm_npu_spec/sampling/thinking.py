@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams
 
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops import flat
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.sampling.grammar import Grammar
 from vllm_npu_spec.sampling.markers import Marker, read_markers
@@ -89,8 +89,8 @@ class ThinkingBudget:
         # Go on from the longest part of the ending that the text already ends in.
         begun = ((tails[:, -1:] == self.prefixes) | (self.prefixes == ANY_TOKEN)).all(-1)
         forced = self.ending[_last_true(begun) - 1, None]
-        logit = lookup.read(logits, draws.index, forced).masked_fill(due[:, None], 0)
-        lookup.write(logits.masked_fill_(due[:, None], -torch.inf), draws.index, forced, logit)
+        logit = flat.read(logits, draws.index, forced).masked_fill(due[:, None], 0)
+        flat.write(logits.masked_fill_(due[:, None], -torch.inf), draws.index, forced, logit)
         return logits
 
     def commit(self, following: Draws) -> None:

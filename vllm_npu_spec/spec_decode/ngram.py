@@ -4,7 +4,7 @@ import torch
 from vllm.config import VllmConfig
 
 from vllm_npu_spec.aliases import VllmModule
-from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops import flat
 from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
@@ -29,5 +29,5 @@ class NgramProposer(Proposer):
         # A match near the end runs out of text; carry on with the period that it shows.
         period = (last - end).clamp(min=1)[:, None]
         ahead = torch.arange(drafting.num_drafts, device=tokens.device) % period
-        drafts = lookup.read(tokens, batch.idx_mapping[:, None], end[:, None] + 1 + ahead)
+        drafts = flat.read(tokens, batch.idx_mapping[:, None], end[:, None] + 1 + ahead)
         return Drafts(drafts, (length >= self.shortest) * drafting.num_drafts)

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm import SamplingParams
 
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops import flat
 
 
 @dataclass(slots=True)
@@ -73,7 +73,7 @@ class Rows:
         middle of its prompt samples nothing: its writes go to the padding row.
         """
         emitting = torch.where(computed >= self.prefill_len[rows], rows, self.padding)
-        lookup.write(self.tokens, emitting, computed, token)
+        flat.write(self.tokens, emitting, computed, token)
         self.computed.index_copy_(0, rows, computed)
         self.computed[self.padding].zero_()
         return emitting
@@ -81,13 +81,13 @@ class Rows:
     def set_drafts(self, rows: Tensor, computed: Tensor, drafts: Tensor, count: Tensor) -> None:
         """`drafts` is [B, k]; the first `count` of a row are real."""
         after = torch.arange(1, drafts.shape[1] + 1, device=drafts.device)
-        lookup.write(self.tokens, rows[:, None], computed[:, None] + after, drafts)
+        flat.write(self.tokens, rows[:, None], computed[:, None] + after, drafts)
         self.drafted.index_copy_(0, rows, count)
 
     def read_drafts(self, rows: list[int], k: int) -> list[list[int]]:
         """Waits for the device."""
         index = self.device.upload(np.array(rows))
         after = torch.arange(1, k + 1, device=index.device)
-        drafts = lookup.read(self.tokens, index[:, None], self.computed[index, None] + after)
+        drafts = flat.read(self.tokens, index[:, None], self.computed[index, None] + after)
         ids, counts = self.device.copy_out([drafts, self.drafted[index]])()
         return [row[:count] for row, count in zip(ids.tolist(), counts.tolist(), strict=True)]

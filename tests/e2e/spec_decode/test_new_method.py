@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers.drafts import watch_drafts
 from tests.helpers.engine import assert_greedy, counters, engine, generate, greedy, prompts_of
-from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops import flat
 from vllm_npu_spec.spec_decode import ngram, registry
 from vllm_npu_spec.spec_decode.draft_model import DraftModelProposer
 from vllm_npu_spec.spec_decode.proposer import Drafts, Proposer
@@ -21,7 +21,7 @@ class Repeat(Proposer):
 
     def propose(self, batch, verified, drafting, graph_params):
         last = verified.computed
-        token = lookup.read(self.rows.tokens, batch.idx_mapping, last)
+        token = flat.read(self.rows.tokens, batch.idx_mapping, last)
         return Drafts(torch.stack([token] * K, 1), torch.full_like(last, K))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.devices import get_device
-from vllm_npu_spec.ops import lookup
+from vllm_npu_spec.ops import flat
 from vllm_npu_spec.ops.span import Layout
 
 Piece = tuple[int, int, int]  # a prefill, and the first and the end of some of its cached positions
@@ -49,7 +49,7 @@ class Prefills:
         sizes = [len(part) for part in entries]
         owners = np.repeat([i for i, _, _ in pieces], sizes)
         pages, offsets = np.divmod(np.concatenate(entries), self._block_size)
-        blocks = lookup.read(self._table, upload(owners), upload(pages))
+        blocks = flat.read(self._table, upload(owners), upload(pages))
         order = []
         for (_, first, end), before in zip(pieces, np.cumsum([0, *sizes[:-1]]), strict=True):
             entry, rank = np.divmod(np.arange(first, end), ranks)
