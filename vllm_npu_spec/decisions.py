@@ -18,6 +18,8 @@ REREAD_TOKENS = 1 << 17
 class Decisions:
     draft_counts: tuple[int, ...]  # the values of k that a step may use, rising; each has graphs
     adaptive: bool  # The workers pick among them from measured step times.
+    lookup: bool  # The drafter may be overruled by a match in the request's own text.
+    draft_window: int | None  # The drafter attends to at most so many tokens.
     # How far the scheduler's lengths may be ahead of the device's, since it counts the drafts of
     # unread steps as accepted. 0 without async scheduling.
     slack: int

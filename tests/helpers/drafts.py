@@ -6,6 +6,7 @@ import torch
 from vllm import SamplingParams
 from vllm.inputs import TokensPrompt
 
+from tests.helpers.copies import Drafts, assert_copies_are_real, copied_places
 from tests.helpers.engine import EXACT, assert_best, logits_along
 from tests.helpers.margins import HALF_MARGIN, assert_no_gaps, gaps_to_best
 from tests.helpers.oracle import assert_drawn, process
@@ -22,12 +23,15 @@ def forced_acceptance(k):
 
 def read_rows(worker):
     """The text and the drafts of each request that has finished its prompt."""
-    rows, found = worker.runner.step.rows, {}
+    rows, lookup, found = worker.runner.step.rows, worker.runner.step.lookup, {}
     for name, request in worker.runner.requests.items():
         length = int(rows.computed[request.row]) + 1
         if length > len(request.prefill):
             tokens = rows.tokens[request.row, : length + int(rows.drafted[request.row])].tolist()
-            found[name] = tokens[:length], tokens[length:]
+            drafts = Drafts(tokens[length:])
+            if lookup:
+                drafts.copied = copied_places(lookup.records[request.row, : len(drafts)].cpu())
+            found[name] = tokens[:length], drafts
     return found
 
 
@@ -53,16 +57,18 @@ def watch_drafts(llm, prompts, params):
 def assert_best_drafts(histories, reference, k, exact=EXACT):
     """`reference` is a head's `drafts`, bound to its target.
 
-    In half precision a near tie changes a draft, and then all that follow it. So each is judged on
-    the reference's logits given the drafts before it.
+    Each draft is judged on the reference's logits given the drafts before it, as lookup, or a near
+    tie in half precision, changes a draft and then all that follow it.
     """
     states = [state for history in histories for state in history]
     assert {len(drafts) for _, drafts in states} == {k}
     for text, drafts in states:
-        if exact:
+        if exact and not drafts.copied:
             assert drafts == reference(text, k), f"after {len(text)} tokens"
         else:
-            gaps = gaps_to_best(logits_along(reference, text, drafts), drafts)
+            assert_copies_are_real(text, drafts, drafts.copied)
+            own = drafts.before_lookup()
+            gaps = gaps_to_best(logits_along(reference, text, drafts), own)
             assert_no_gaps(gaps, exact, f"after {len(text)} tokens, draft")
 
 
@@ -78,7 +84,8 @@ def assert_drafts_are_drawn(text, drafts, drafter, params, exact=EXACT):
 
     `drafter(text, drafts)` gives the reference's logits before each draft.
     """
-    logits = drafter(text, drafts)
+    assert_copies_are_real(text, drafts, drafts.copied)
+    logits, drafts = drafter(text, drafts), drafts.before_lookup()
     if not params.temperature:
         return assert_best(logits, drafts, exact)
     names = "temperature", "top_k", "top_p", "min_p"

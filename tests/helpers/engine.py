@@ -21,6 +21,8 @@ DEVICE = os.environ["TEST_DEVICE"]
 EXACT_BY_DEFAULT = DEVICE == "cpu"  # `--dtype auto` is float32 there, and nowhere else.
 BLOCK = 128 if "npu" in DEVICE else 32
 WITH_MTP = ("qwen3_5_moe", "deepseek", "glm4_moe", "glm5")
+# For a test that judges acceptance where it cannot see what lookup did, or compares two engines.
+NO_LOOKUP = {"additional_config": {"npu_spec": {"lookup": False}}}
 VARIANTS = 4 if "npu" in DEVICE else 3  # graphs for each size and K, with a tiny vocabulary
 
 

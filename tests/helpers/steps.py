@@ -1,7 +1,9 @@
 """What each decode step accepted, and whether the reference drafter would have had it so."""
 
+from collections import deque
 from typing import NamedTuple
 
+from tests.helpers.copies import Drafts, copied_places
 from tests.helpers.margins import EXACT, assert_no_gaps, gaps_to_best, lead_of
 
 
@@ -11,21 +13,44 @@ class Step(NamedTuple):
     accepted: int
     verified: int
     exact: bool = EXACT  # whether its engine is held to the float32 margin
+    copied: dict = {}  # noqa: RUF012  as `Drafts.copied`
+
+
+def record_contests(llm):
+    """For each launch, a function that gives what lookup did to the drafts that it verifies.
+
+    Of workers in other processes it tells nothing.
+    """
+    launches, driver = deque(), getattr(llm.llm_engine.model_executor, "driver_worker", None)
+    if driver is None or not (runner := driver.worker.runner).step.lookup:
+        return launches
+    launch = runner.launch
+
+    def listen(*args):
+        rows = {name: request.row for name, request in runner.requests.items()}
+        records = runner.step.lookup.records.clone()
+        launches.append(lambda: {name: records[row].cpu() for name, row in rows.items()})
+        return launch(*args)
+
+    runner.launch = listen
+    return launches
 
 
 def record_steps(llm):
     """A list that grows as the engine runs. It listens on the host, so steps still overlap."""
     scheduler, steps = llm.llm_engine.engine_core.engine_core.scheduler, []
-    update = scheduler.update_from_output
+    update, launches = scheduler.update_from_output, record_contests(llm)
 
     def listen(schedule, output):
         drafts = output.num_verified_tokens_per_req or ()
+        contests = launches.popleft()() if launches and output.req_ids else {}
         for name, tokens, verified in zip(
             output.req_ids, output.sampled_token_ids or (), drafts, strict=False
         ):
             if verified and (request := scheduler.requests.get(name)):
                 text = list(request.all_token_ids)
-                steps.append(Step(text, list(tokens), len(tokens) - 1, verified, llm.exact))
+                copied = copied_places(contests[name]) if contests else {}
+                steps.append(Step(text, list(tokens), len(tokens) - 1, verified, llm.exact, copied))
         return update(schedule, output)
 
     scheduler.update_from_output = listen
@@ -54,8 +79,9 @@ def assert_acceptance_is_due(steps, drafter):
     for step in steps:
         tokens = step.tokens[: step.verified]
         logits = drafter(step.text, tokens)
-        gaps = gaps_to_best(logits, tokens)
-        if step.accepted < len(tokens):
+        own = Drafts(tokens, step.copied).before_lookup()
+        gaps = gaps_to_best(logits, own)
+        if step.accepted < len(tokens) and step.accepted not in step.copied:
             gaps[-1] = lead_of(logits[-1], tokens[-1])
         verdict = "accepted" if gaps.argmax() < step.accepted else "rejected"
         assert_no_gaps(gaps, step.exact, f"after {len(step.text)} tokens, the {verdict} draft")

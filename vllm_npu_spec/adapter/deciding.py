@@ -12,6 +12,7 @@ from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.shapes import shape_of
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
 from vllm_npu_spec.spec_decode.registry import method_of, proposer_of
+from vllm_npu_spec.spec_decode.window import choose_window
 
 
 def decide(config: VllmConfig, device: Device) -> None:
@@ -21,11 +22,6 @@ def decide(config: VllmConfig, device: Device) -> None:
         return
     settings = Settings.of(config)
     lockstep = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
-    if settings.adaptive and lockstep:
-        raise ValueError(
-            "npu_spec.adaptive does not work for an MoE model under data parallelism, whose ranks "
-            "must draft alike. Turn it off, and choose one num_speculative_tokens."
-        )
     # Any deeper, vLLM may hold a step back for its grammar until a later turn of its loop, while
     # the other ranks wait for that step inside theirs.
     if lockstep and scheduler.async_scheduling_depth > 2:
@@ -40,6 +36,8 @@ def decide(config: VllmConfig, device: Device) -> None:
     decisions = Decisions(
         draft_counts=_draft_counts(config, settings),
         adaptive=settings.adaptive,
+        lookup=settings.lookup and bool(spec and proposer_of(method_of(spec)).has_model),
+        draft_window=choose_window(config, settings.draft_window),
         slack=_slack(config),
         graph_sizes=tuple(sizes),
         most_segments=most_segments,
@@ -60,7 +58,8 @@ def _draft_counts(config: VllmConfig, settings: Settings) -> tuple[int, ...]:
     if spec and spec.num_speculative_tokens_per_batch_size:
         counts |= {min(k, most) for *_, k in spec.num_speculative_tokens_per_batch_size}
     if settings.adaptive:
-        counts |= {0, 1}
+        # Each has its own graphs, so there are few: a step's tokens double from one to the next.
+        counts |= {k for k in (0, 1, min(3, most - 1), 7) if k < most}
     return tuple(sorted(counts))
 
 

@@ -13,6 +13,7 @@ from vllm.v1.outputs import (
 from vllm.v1.worker.utils import raise_if_nan_logits
 
 from vllm_npu_spec.adapter.new_weights import FirstOnNewWeights
+from vllm_npu_spec.runner.kinds import COPIED
 from vllm_npu_spec.runner.result import StepResult
 
 
@@ -31,6 +32,7 @@ class StepOutput(AsyncModelRunnerOutput):
         prompts = {name: part.result() for name, part in result.prompt_logprobs.items()}
         padded = result.batch.layout.num_tokens
         real = min(result.scheduled_tokens, padded)
+        mode = result.kind.value + (f"{COPIED}{emitted.copied}" if emitted.copied else "")
         kind = FirstOnNewWeights if self.is_first_on_new_weights else ModelRunnerOutput
         return kind(
             req_ids=result.request_ids,
@@ -40,7 +42,7 @@ class StepOutput(AsyncModelRunnerOutput):
             else None,
             prompt_logprobs_dict={name: LogprobsTensors(*x) for name, x in prompts.items() if x},
             num_nans_in_logits=nans,
-            cudagraph_stats=CUDAGraphStat(real, padded, padded - real, result.kind.value),
+            cudagraph_stats=CUDAGraphStat(real, padded, padded - real, mode),
             num_drafted_tokens_per_req=emitted.verified,
             num_verified_tokens_per_req=emitted.verified,
         )

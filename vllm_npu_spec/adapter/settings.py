@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
-from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
+from pydantic import NonNegativeFloat, NonNegativeInt, TypeAdapter, ValidationError
 from vllm.config import VllmConfig
 
 from vllm_npu_spec.log import logger
@@ -18,6 +18,8 @@ WAYS, PROOF_SECONDS = "NPU_SPEC_WAYS", "NPU_SPEC_PROOF_SECONDS"  # environment v
 @dataclass(frozen=True)
 class Settings:
     adaptive: bool = False  # pick the number of drafts from measured step times and acceptance
+    lookup: bool = True  # let a match in the request's own text overrule the drafter
+    draft_window: int | None = None  # 0 for none; by default, the length that a head was trained on
     fused: bool = True  # use the device's fused operators, where plain ones would also do
     force_async: bool = False  # never wait for exact lengths, even where slack rows are costly
 
@@ -33,7 +35,7 @@ class Settings:
                 close = get_close_matches(key, known, n=1)
                 hint = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(known)}."
                 raise ValueError(f"{KEY} has no setting {name!r}. {hint}")
-            values[key] = _boolean(key, value)
+            values[key] = _tokens(key, value) if key == "draft_window" else _boolean(key, value)
         return cls(**values)
 
 
@@ -43,6 +45,17 @@ def _boolean(key: str, value: object) -> bool:
         return TypeAdapter(bool).validate_python(str(value).strip() or False)
     except ValidationError:
         raise ValueError(f"{KEY}.{key} must be true or false, not {value!r}.") from None
+
+
+def _tokens(key: str, value: object) -> int | None:
+    if value is None or value == "":
+        return None
+    try:
+        return TypeAdapter(NonNegativeInt).validate_python(0 if value is False else str(value))
+    except ValidationError:
+        raise ValueError(
+            f"{KEY}.{key} must be a number of tokens, or 0 for none, not {value!r}."
+        ) from None
 
 
 def pinned_ways(settings: Settings, offers: Offers) -> tuple[tuple[str, str], ...]:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_npu_spec.ops import flat, int8, reference, sampling
+from vllm_npu_spec.ops import int8, reference, sampling
 from vllm_npu_spec.ops.block import BlockAttention, SplitBlock, UnmaskedBlock
 from vllm_npu_spec.ops.delta import DeltaRule
 from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput
@@ -239,12 +239,3 @@ class Kernels:
         Rows that are not `asking` [N] may get any valid ids.
         """
         return sampling.summarise(logits, tokens, best)
-
-    def longest_match(
-        self, tokens: Tensor, rows: Tensor, last: Tensor, most: int
-    ) -> tuple[Tensor, Tensor]:
-        """Where up to `most` of a row's tokens that end at `last` came before: (length, end) [B].
-
-        Of the longest matches, the earliest.
-        """
-        return flat.longest_match(tokens, rows, last, most)

@@ -32,8 +32,10 @@ from vllm_npu_spec.runner.step import Step
 from vllm_npu_spec.sampling.sampler import Sampler
 from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance
 from vllm_npu_spec.spec_decode.fitting import cover_context, drafter_ranks
+from vllm_npu_spec.spec_decode.lookup import Lookup
 from vllm_npu_spec.spec_decode.proposer import Proposer
 from vllm_npu_spec.spec_decode.registry import method_of, proposer_of
+from vllm_npu_spec.spec_decode.window import narrow_window
 from vllm_npu_spec.state.rows import Rows
 
 
@@ -59,6 +61,7 @@ def read_models(config: VllmConfig, rows: Rows, with_drafter: bool) -> Models:
     packer.survey(target, is_listed(config.model_config))
     if proposer and proposer.model:
         cover_context(proposer.model, config.model_config.max_model_len)
+        narrow_window(proposer.model, Decisions.of(config).draft_window)
         fold_rotation(config, target, proposer.model)
         packer.survey(proposer.model, spec.method in HEADS or is_listed(spec.draft_model_config))
         modules.append(proposer.model)
@@ -89,6 +92,7 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Models]:
         target=Forward(models.target, "target", config, rows),
         sampler=Sampler(device, config, rows.padding + 1),
         proposer=models.proposer,
+        lookup=Lookup(rows) if Decisions.of(config).lookup else None,
         synthetic=SyntheticAcceptance(device, spec) if synthetic else None,
         counts_nans=envs.VLLM_COMPUTE_NANS_IN_LOGITS,  # VLLM_RAISE_ON_LOGIT_NANS sets it too
     )

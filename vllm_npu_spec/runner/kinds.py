@@ -2,6 +2,9 @@
 
 from enum import Enum
 
+# A mode may end with this and a count, as vLLM has no other way from a worker to the metrics.
+COPIED = ", copied "
+
 
 class StepKind(Enum):
     """A value is the step's mode in vLLM's graph statistics, which carry it to the front end."""

@@ -21,6 +21,7 @@ class Launch(NamedTuple):
     batch: Batch
     replay: bool  # whether the batch has a graph
     needs_drafts: bool = True  # A graph always drafts; an eager step only if they will be read.
+    has_prefill: bool = False  # on any of the ranks that step together
 
 
 class Launcher:
@@ -52,7 +53,10 @@ class Launcher:
         return outcome
 
     def _variants(self, size: int, k: int) -> list[Variant]:
-        return captured_variants(size * (k + 1) * self._vocab, self.device.kernels.skips_rows)
+        """Adaptive drafting's smaller steps go without those that only save passes."""
+        is_spared = self.decisions.adaptive and k < self.decisions.draft_counts[-1]
+        logits = 0 if is_spared else size * (k + 1) * self._vocab
+        return captured_variants(logits, self.device.kernels.skips_rows)
 
     def warm_up(self, batch: Batch, variant: Variant) -> Outcome:
         """Run eagerly on the padding row, which touches no block."""
@@ -96,9 +100,11 @@ class Launcher:
         for key in tqdm(keys, desc="Capturing decode graphs", disable=quiet):
             self.capture(key)
         logger.info(
-            "Captured %d graphs for batches of %s segments in %.1f s; they take %.0f MiB.",
+            "Captured %d graphs for batches of %s segments with %s drafts in %.1f s; they take "
+            "%.0f MiB.",
             len(keys),
             self.graphs.sizes,
+            list(self.decisions.draft_counts),
             time.perf_counter() - started,
             max(0, self.device.used_bytes() - used) / 2**20,
         )

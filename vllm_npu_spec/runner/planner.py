@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from vllm_npu_spec.decisions import REREAD_TOKENS
 from vllm_npu_spec.runner.launcher import Launch, Launcher
 from vllm_npu_spec.runner.requests import Requests
@@ -51,7 +53,10 @@ class Planner:
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
         self.decisions = decisions = launcher.decisions
-        self.adaptive = AdaptiveDrafting(decisions.draft_counts) if decisions.adaptive else None
+        counts, rows = decisions.draft_counts, launcher.step.rows.padding
+        self.adaptive = AdaptiveDrafting(counts, rows) if decisions.adaptive else None
+        # By k: the tokens that the other ranks which step with this one expected of the last step.
+        self._others = np.zeros(counts[-1] + 1 if decisions.adaptive else 0)
 
     def plan(self, schedule: Schedule, running: Requests) -> Plan:
         decodes, prefills = [], []
@@ -63,16 +68,21 @@ class Planner:
                 decodes.append(name)
         chunks = {name: length for length, name in sorted(prefills)}
 
-        k = schedule.k
+        k, tokens = schedule.k, None
+        if self.adaptive:
+            for name in schedule.new:
+                self.adaptive.acceptance.forget(running[name].row)
         if self.adaptive and not chunks:
             size = self.launcher.graphs.padded_size(len(decodes)) or len(decodes)
-            k = from_first_rank(self.adaptive.choose(size, k))
+            tokens = self.adaptive.acceptance.tokens_a_step([running[r].row for r in decodes])
+            k = from_first_rank(self.adaptive.choose(size, k, tokens + self._others))
         segments = len(decodes) + self._riding_segments(chunks, running, k)
         launch = self.sync_ranks(
             RankBatch(
                 k, len(decodes), len(chunks), sum(chunks.values()), segments, schedule.needs_drafts
             ),
             list(chunks.values()),
+            tokens,
         )
         last_segments = list(range(len(decodes)))
         for length in chunks.values():
@@ -95,20 +105,29 @@ class Planner:
             reread += (count - 1) * (running[name].computed_bound + length)
         return segments if reread <= REREAD_TOKENS else NO_GRAPH
 
-    def sync_ranks(self, own: RankBatch, chunks: list[int]) -> Launch:
+    def sync_ranks(
+        self, own: RankBatch, chunks: list[int], expected: np.ndarray | None = None
+    ) -> Launch:
         """Pick the batch and k. Ranks that share experts must all pick the same."""
         launcher = self.launcher
-        own = own._replace(stale_graphs=launcher.stale_graphs)
-        ranks = gather_batches(own) if self.decisions.lockstep else [own]
+        ranks = [own := own._replace(stale_graphs=launcher.stale_graphs)]
+        if self.decisions.lockstep:
+            expected = np.zeros_like(self._others) if expected is None else expected
+            ranks, total = gather_batches(own, expected)
+            self._others = total - expected
         if any(rank.stale_graphs for rank in ranks):  # A capture has collectives too.
             launcher.capture_again()
-        k = max(self.decisions.draft_counts[0], *(rank.k for rank in ranks))
+        has_prefill = any(rank.prefills for rank in ranks)
+        if self.adaptive and not has_prefill:  # The busiest rank's size is the step's.
+            k = max(ranks, key=lambda rank: rank.decodes).k
+        else:
+            k = max(self.decisions.draft_counts[0], *(rank.k for rank in ranks))
         if size := launcher.graphs.padded_size(max(1, *(rank.segments for rank in ranks))):
-            return Launch(launcher.decode_batch(size, k), replay=True)
+            return Launch(launcher.decode_batch(size, k), True, True, has_prefill)
         needs_drafts = any(rank.needs_drafts for rank in ranks)
         tokens, requests = map(max, zip(*(rank.padded(k) for rank in ranks), strict=True))
-        if not any(rank.prefills for rank in ranks):
+        if not has_prefill:
             return Launch(launcher.decode_batch(requests, k), False, needs_drafts)
         num_decodes, most = own.padded(k)[1] - len(chunks), (tokens, requests)
         batch = Batch.build(launcher.device, k, num_decodes, chunks, self.decisions.slack, most)
-        return Launch(batch, False, needs_drafts)
+        return Launch(batch, False, needs_drafts, has_prefill)

@@ -17,6 +17,7 @@ class Emitted(NamedTuple):
     tokens: list[list[int]]  # none in the middle of a prompt
     first_draws: list[int]  # the row of `scores` that goes with its first token
     verified: list[int]  # drafts
+    copied: int  # of all accepted drafts, those that lookup put in place of the drafter's
     scores: list[np.ndarray]  # the fields of `Scores`, if a request asked for logprobs
     nans: list[int] | None  # the NaN logits behind its tokens, if they are counted
 
@@ -34,17 +35,18 @@ class StepResult:
     wait: Callable[[], list[np.ndarray]]  # for `Outcome.report`, and `Scores` if any were asked
     wait_for_nans: Callable[[], list[np.ndarray]] | None
     prompt_logprobs: dict[str, PromptLogprobs]
-    observe: Callable[[np.ndarray, np.ndarray], None]  # takes drafts verified and accepted
+    observe: Callable[[np.ndarray, np.ndarray, int], None]  # drafts verified, accepted and copied
 
     def read(self) -> Emitted:
         """Waits for the device."""
         report, *scores = self.wait()
         batch, num_prefills = self.batch, len(self.finishes_prompt)
         decodes, num_draws = len(self.request_ids) - num_prefills, batch.sampled.num_tokens
-        drawn, ahead, drafts = np.split(report, [num_draws, num_draws + batch.size])
+        sizes = num_draws, batch.size, 2 * batch.num_decodes
+        drawn, ahead, drafts, copied = np.split(report, np.cumsum(sizes))
         self._check_slack(ahead)
         verified, accepted = drafts.reshape(2, batch.num_decodes)[:, :decodes]
-        self.observe(verified, accepted)
+        self.observe(verified, accepted, int(copied.sum()))
 
         firsts = [batch.sampled.host_starts[segment] for segment in self.last_segments]
         counts = (accepted + 1).tolist() + self.finishes_prompt
@@ -54,6 +56,7 @@ class StepResult:
             tokens=[tokens[part] for part in draws],
             first_draws=firsts,
             verified=verified.tolist() + [0] * num_prefills,
+            copied=int(copied.sum()),
             scores=scores,
             nans=[int(nans[0][part].sum()) for part in draws] if nans else None,
         )

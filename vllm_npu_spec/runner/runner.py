@@ -36,7 +36,8 @@ class Runner:
         self.planner = Planner(self.launcher)
         self.grammars = GrammarExchange(step, config.num_speculative_tokens)
         self._steps: Counter[tuple[StepKind, bool]] = Counter()  # by kind, and if it has a prefill
-        self._idle_steps = 0
+        self._steps_by_k: Counter[int] = Counter()
+        self._idle_steps = self._copied = 0
         self.launch_seconds = 0.0
         self._warns_of_size = get_tp_group().is_first_rank
         has_drafter = step.proposer is not None and step.proposer.model is not None
@@ -54,7 +55,7 @@ class Runner:
         segments = plan.segments(drafts, padding)
         batch.fill(self.device, segments, padding)
 
-        timed = self.planner.adaptive and not plan.chunks
+        timed = self.planner.adaptive and not plan.launch.has_prefill
         stop_timer = self.device.start_timer() if timed else None
         started = time.perf_counter()
         outcome = self.launcher.run(plan.launch, variant)
@@ -62,6 +63,7 @@ class Runner:
         seconds = stop_timer() if stop_timer else None
         kind = self._kind(plan.launch)
         self._steps[kind, bool(plan.chunks)] += 1
+        self._steps_by_k[batch.k] += 1
         if kind is StepKind.EAGER_SIZE and self._warns_of_size:
             self._warn_of_size(batch)
 
@@ -75,7 +77,7 @@ class Runner:
             wait=self.device.copy_out([outcome.report, *self._asked_scores(plan, outcome)]),
             wait_for_nans=None if outcome.nans is None else self.device.copy_out([outcome.nans]),
             prompt_logprobs=self.requests.score_prompts(plan.chunks, outcome.verified.hidden),
-            observe=partial(self._observe, batch, seconds),
+            observe=partial(self._observe, plan, seconds),
         )
 
     def idle(self) -> None:
@@ -93,8 +95,10 @@ class Runner:
             "prefill_steps": sum(steps[kind, True] for kind in StepKind),
             "prefill_replays": steps[StepKind.REPLAYED, True],
             "idle_steps": self._idle_steps,
+            "copied": self._copied,
             "graphs": len(graphs),
             "batch_sizes": graphs.sizes,
+            "steps_by_k": dict(sorted(self._steps_by_k.items())),
             "tasks": graphs.tasks_by_role(),
             "ways": self.device.kernels.ways.in_words(),
             "launch_seconds": self.launch_seconds,
@@ -134,12 +138,17 @@ class Runner:
 
     def _observe(
         self,
-        batch: Batch,
+        plan: Plan,
         seconds: Callable[[], float] | None,
         verified: np.ndarray,
         accepted: np.ndarray,
+        copied: int,
     ) -> None:
+        self._copied += copied
         if self._watch:
             self._watch.observe(verified, accepted)
-        if self.planner.adaptive and seconds:
-            self.planner.adaptive.observe(batch.size, batch.k, seconds(), verified, accepted)
+        if adaptive := self.planner.adaptive:
+            rows = [request.row for request in plan.requests.values()]
+            adaptive.acceptance.observe(rows[: len(verified)], verified, accepted)
+            if seconds:
+                adaptive.observe(plan.launch.batch.size, plan.launch.batch.k, seconds())

@@ -19,6 +19,7 @@ from vllm_npu_spec.sampling.logprobs import Scores
 from vllm_npu_spec.sampling.sampler import Sampler
 from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.spec_decode.acceptance import SyntheticAcceptance, count_accepted
+from vllm_npu_spec.spec_decode.lookup import Lookup
 from vllm_npu_spec.spec_decode.proposer import Drafting, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
@@ -26,12 +27,11 @@ from vllm_npu_spec.state.rows import Rows
 
 class Outcome(NamedTuple):
     # [N + B + 2 D] int64, for the host: the tokens drawn, how far each length was below its
-    # bound, and the drafts verified and accepted
+    # bound, and the drafts verified and accepted. With lookup, then how many of those it copied.
     report: Tensor
     scores: Scores | None
     nans: Tensor | None  # [N] int32: NaN logits of each draw, if they are counted
     verified: Verified
-    emitting: Tensor  # [B]: the request's row, or the padding row in the middle of a prompt
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Step:
     target: Forward
     sampler: Sampler
     proposer: Proposer | None
+    lookup: Lookup | None
     synthetic: SyntheticAcceptance | None
     counts_nans: bool
 
@@ -78,17 +79,23 @@ class Step:
         new_token = drawn[batch.sampled.query_start_loc[:-1] + last_draw]
 
         # 4. Keep what stands: in recurrent state, in the rows, and in the sampler's counts.
-        verified = Verified(start, batch.first_sampled + last_draw, hidden, aux_hidden)
-        target.state.commit(meta, verified.last)
-        emitting = rows.advance(batch.result_rows, verified.computed, new_token)
+        last = batch.first_sampled + last_draw
+        computed = start + last + 1
+        target.state.commit(meta, last)
+        emitting = rows.advance(batch.result_rows, computed, new_token)
         if Variant.PROCESSORS in variant:
             stands = drafts_before <= last_draw[segment]
-            following = Draws(emitting, verified.computed + 1, last_draw, batch.k, rows.tokens)
+            following = Draws(emitting, computed + 1, last_draw, batch.k, rows.tokens)
             self.sampler.commit(emitting[segment], drawn, stands, following)
 
         ahead = meta.span.seq_len_bounds.device() - meta.span.seq_lens
-        report = torch.cat([drawn, ahead, num_verified, num_accepted])
-        return Outcome(report, scores, nans, verified, emitting)
+        report = [drawn, ahead, num_verified, num_accepted]
+        if self.lookup and (decodes := batch.num_decodes) and batch.k:
+            samples = drawn[: decodes * (batch.k + 1)].view(decodes, -1)[:, :-1]
+            decoding = batch.idx_mapping[:decodes]
+            report.append(self.lookup.learn(decoding, samples, num_verified, num_accepted))
+        verified = Verified(start, last, computed, emitting, hidden, aux_hidden)
+        return Outcome(torch.cat(report), scores, nans, verified)
 
     def draft(
         self,
@@ -100,10 +107,15 @@ class Step:
     ) -> None:
         if self.proposer is None:
             return
+        verified, lookup, k = outcome.verified, self.lookup, batch.k * needs_drafts
+        rows, computed = verified.emitting, verified.computed
         draw = partial(self.sampler.choice.draw_draft, batch.idx_mapping, variant)
-        drafting = Drafting(batch.k * needs_drafts, draw if Variant.RANDOM in variant else None)
-        drafts = self.proposer.propose(batch, outcome.verified, drafting, graph_params)
-        self.rows.set_drafts(outcome.emitting, outcome.verified.computed, *drafts)
+        contests = lookup.begin(rows, computed, batch.k + 1, k) if lookup else None
+        drafting = Drafting(k, draw if Variant.RANDOM in variant else None, contests)
+        drafts = self.proposer.propose(batch, verified, drafting, graph_params)
+        self.rows.set_drafts(rows, computed, *drafts)
+        if lookup and contests:
+            lookup.end(rows, contests)
 
     def _accept(
         self, batch: Batch, inputs: Tensor, tokens: Tensor, draws: Draws

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from vllm.distributed import get_dp_group, get_tp_group
 
@@ -25,13 +26,14 @@ class RankBatch(NamedTuple):
         return decodes * (k + 1) + self.prefill_tokens, decodes + self.prefills
 
 
-def gather_batches(own: RankBatch) -> list[RankBatch]:
-    """From all data-parallel ranks, over the host's network: the device is not involved."""
+def gather_batches(own: RankBatch, summand: np.ndarray) -> tuple[list[RankBatch], np.ndarray]:
+    """From all data-parallel ranks, with the sum of their `summand`s. Over the host's network."""
     group = get_dp_group()
-    table = torch.zeros(group.world_size, len(own), dtype=torch.int64)
-    table[group.rank_in_group] = torch.tensor(own)
-    torch.distributed.all_reduce(table, group=group.cpu_group)
-    return [RankBatch(*row) for row in table.tolist()]
+    table = np.zeros((group.world_size, len(own) + len(summand)))
+    table[group.rank_in_group] = [*own, *summand]
+    torch.distributed.all_reduce(torch.from_numpy(table), group=group.cpu_group)
+    batches, summands = np.split(table, [len(own)], 1)
+    return [RankBatch(*row) for row in batches.astype(int).tolist()], summands.sum(0)
 
 
 def from_first_rank(value: int) -> int:

@@ -7,12 +7,50 @@ from dataclasses import dataclass, field
 import numpy as np
 
 PRIOR = 0.8  # the acceptance that is assumed without evidence
-DECAY = 0.99  # of the evidence, each step
+DECAY = 0.99  # of the evidence from all requests, each step
+OWN_DECAY = 0.9  # of a request's own, as a text turns from copying to writing and back
+OWN_DOUBT = 4  # the drafts of its own at which a request counts as much as what all suggest
 LEAST_GAIN = 1.04  # in tokens over the next smaller choice, for one to be worth timing
 TIMINGS = 2  # steps that it takes to trust a timing
 # Steps until an unused k is timed again. The interval starts short, as the first timings may be of
 # a cold machine. It grows up to a cap, as step times change when contexts grow.
 FIRST_LIFE, LONGEST_LIFE = 64, 1024
+
+
+class Acceptance:
+    """How often drafts stand, by position, given that all before them stood.
+
+    Evidence decays towards `PRIOR`, so a drafter that was turned off is retried. The more a retry
+    costs, the longer we wait before making one, so retries cost a few percent.
+    """
+
+    def __init__(self, num_rows: int, most: int) -> None:
+        self._positions = np.arange(most)
+        self._all = np.zeros((2, most))  # drafts tried, and accepted
+        self._own = np.zeros((2, num_rows, most))
+
+    def forget(self, row: int) -> None:
+        self._own[:, row] = 0
+
+    def observe(self, rows: list[int], verified: np.ndarray, accepted: np.ndarray) -> None:
+        counts = np.stack([np.minimum(verified, accepted + 1), accepted])
+        seen = self._positions < counts[..., None]
+        self._all = self._all * DECAY + seen.sum(1)
+        self._own[:, rows] = self._own[:, rows] * OWN_DECAY + seen
+
+    def tokens_a_step(self, rows: list[int]) -> np.ndarray:
+        """Of these requests together, by k. An unmeasured position follows the one before it."""
+        tokens, reach = [float(len(rows))], np.ones(len(rows))
+        usual, rates = PRIOR, np.full(len(rows), PRIOR)
+        for (tried, accepted), (own_tried, own_accepted) in zip(
+            self._all.T.tolist(), self._own[:, rows].transpose(2, 0, 1), strict=True
+        ):
+            before, usual = usual, (accepted + usual) / (tried + 1)
+            expected = np.minimum(rates * (usual / before), 1)
+            rates = (own_accepted + OWN_DOUBT * expected) / (own_tried + OWN_DOUBT)
+            reach *= rates
+            tokens.append(tokens[-1] + reach.sum())
+        return np.array(tokens)
 
 
 @dataclass
@@ -31,33 +69,21 @@ class Timing:
 
 
 class AdaptiveDrafting:
-    """Measured acceptance decays towards `PRIOR`, so a drafter that was turned off is retried.
-
-    The more a retry costs, the longer we wait before making one, so retries cost a few percent.
-    """
-
-    def __init__(self, choices: tuple[int, ...]) -> None:
-        self.choices = choices
-        self._tried = np.zeros(max(choices))  # by position, given that all before were accepted
-        self._accepted = np.zeros(max(choices))
+    def __init__(self, choices: tuple[int, ...], num_rows: int) -> None:
+        self.choices, self.acceptance = choices, Acceptance(num_rows, max(choices))
         self._steps = 0
         self._timings: dict[tuple[int, int], Timing] = defaultdict(Timing)
 
-    def observe(
-        self, size: int, k: int, seconds: float, verified: np.ndarray, accepted: np.ndarray
-    ) -> None:
-        """Take in a finished decode step of `size` requests."""
-        positions = np.arange(len(self._tried))
-        tried = (positions < verified[:, None]) & (positions <= accepted[:, None])
-        self._tried = self._tried * DECAY + tried.sum(0)
-        self._accepted = self._accepted * DECAY + (positions < accepted[:, None]).sum(0)
+    def observe(self, size: int, k: int, seconds: float) -> None:
+        """Take in the time of a decode step of `size` requests."""
         self._steps += 1
         timing = self._timing(size, k)
         timing.latest.append(seconds / size)
         timing.taken_at = self._steps
 
-    def choose(self, size: int, at_most: int) -> int:
-        tokens, timings = self._tokens_a_step(), dict[int, Timing]()
+    def choose(self, size: int, at_most: int, tokens: np.ndarray) -> int:
+        """`tokens` is what the step would yield, by k."""
+        timings = dict[int, Timing]()
         for k in self.choices:
             if k <= at_most and (not timings or tokens[k] > LEAST_GAIN * tokens[max(timings)]):
                 timings[k] = self._timing(size, k)
@@ -69,12 +95,3 @@ class AdaptiveDrafting:
     def _timing(self, size: int, k: int) -> Timing:
         """Similar batch sizes share a timing. Else each eager size would have to be timed anew."""
         return self._timings[round(4 * math.log2(size)), k]
-
-    def _tokens_a_step(self) -> list[float]:
-        """Expected tokens a step, by k. An unmeasured position takes the rate of the one before."""
-        tokens, reach, rate = [1.0], 1.0, PRIOR
-        for tried, accepted in zip(self._tried.tolist(), self._accepted.tolist(), strict=True):
-            rate = (accepted + rate) / (tried + 1)
-            reach *= rate
-            tokens.append(tokens[-1] + reach)
-        return tokens

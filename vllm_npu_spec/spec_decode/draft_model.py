@@ -14,7 +14,7 @@ from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.models.standard import check_layers
 from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
-from vllm_npu_spec.spec_decode.proposer import CANDIDATES, Drafting, Drafts, Proposer, Verified
+from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 
@@ -83,7 +83,5 @@ class DraftModelProposer(Proposer):
             return drafting.pick(model, model.logits_processor, model.lm_head, hidden, positions)
         # Another model may scale its states, add a bias or use its embedding layer instead.
         logits = model.compute_logits(hidden)
-        if drafting.draw is None:
-            return logits.argmax(-1)
-        ranked, ids = logits.topk(min(CANDIDATES, logits.shape[1]))
-        return drafting.draw(ranked, ids, positions)
+        ranked, ids = logits.topk(min(drafting.candidates, logits.shape[1]))
+        return drafting.pick_among(ranked, ids, positions)

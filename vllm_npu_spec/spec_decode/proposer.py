@@ -11,8 +11,9 @@ from vllm.distributed import tensor_model_parallel_all_gather as all_gather
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.ops.graph_params import RoleParams
+from vllm_npu_spec.spec_decode.lookup import RIVALS, Contests
 from vllm_npu_spec.state.batch import Batch
-from vllm_npu_spec.state.rows import Rows
+from vllm_npu_spec.state.rows import Request, Rows
 
 CANDIDATES = 128  # the tokens that a sampled draft is drawn from
 
@@ -22,13 +23,10 @@ class Verified(NamedTuple):
 
     start: Tensor  # [B]: the position of the request's first token in this step
     last: Tensor  # [B]: the offset, from there, of its last token that stands
+    computed: Tensor  # [B]: the position of the new token, just after that
+    emitting: Tensor  # [B]: the request's row, or the padding row in the middle of a prompt
     hidden: Tensor  # [T, hidden]: the target's final states
     aux: list[Tensor]  # [T, hidden] each: the inner states that an Eagle3 or block head reads
-
-    @property
-    def computed(self) -> Tensor:
-        """[B]: the position of the new token."""
-        return self.start + self.last + 1
 
 
 class Drafts(NamedTuple):
@@ -48,6 +46,12 @@ class Drafting(NamedTuple):
     num_drafts: int  # for each request: the batch's k, or 0 if nobody will read them
     # (falling logits, their tokens, the draft's position) -> drafts. None takes the best token.
     draw: Callable[[Tensor, Tensor, Tensor], Tensor] | None
+    contests: Contests | None  # with the request's own text, if lookup is on
+
+    @property
+    def candidates(self) -> int:
+        """How many of the drafter's best tokens `pick_among` needs."""
+        return CANDIDATES if self.draw else RIVALS if self.contests else 1
 
     def pick(
         self,
@@ -65,13 +69,21 @@ class Drafting(NamedTuple):
         self, model: VllmModule, lm_head: VllmModule, logits: Tensor, positions: Tensor
     ) -> Tensor:
         """From this rank's part of the drafter's own vocabulary. Ranks exchange only their best."""
-        ranked, ids = _best(logits, lm_head, CANDIDATES if self.draw else 1)
+        ranked, ids = best_tokens(logits, lm_head, self.candidates)
         if (offsets := getattr(model, "draft_id_to_target_id", None)) is not None:
             ids = ids + offsets[ids]
-        return self.draw(ranked, ids, positions) if self.draw else ids[:, 0]
+        return self.pick_among(ranked, ids, positions)
+
+    def pick_among(self, ranked: Tensor, ids: Tensor, positions: Tensor) -> Tensor:
+        """From falling logits and their tokens. A request's drafts must come here in order.
+
+        Lookup may return any token of the target's, and the drafter must go on from that.
+        """
+        own = self.draw(ranked, ids, positions) if self.draw else ids[:, 0]
+        return self.contests.settle(own, ranked, ids) if self.contests else own
 
 
-def _best(logits: Tensor, lm_head: VllmModule, count: int) -> tuple[Tensor, Tensor]:
+def best_tokens(logits: Tensor, lm_head: VllmModule, count: int) -> tuple[Tensor, Tensor]:
     """Falling logits and their ids. vLLM's own would compile a FlashInfer kernel on CUDA."""
     shard, vocab = lm_head.shard_indices, lm_head.org_vocab_size
     if shard.num_org_vocab_padding:
@@ -118,6 +130,9 @@ class Proposer(ABC):
     @abstractmethod
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         """Load the drafter."""
+
+    def admit(self, request: Request) -> None:  # noqa: B027
+        """On the host, when a request takes a row."""
 
     @abstractmethod
     def propose(

@@ -33,6 +33,9 @@ from vllm_npu_spec.devices import get_device
         (dict(additional_config={"npu-spec": {}}), "Did you mean 'npu_spec'"),
         (dict(additional_config={"npu_spec": {"adaptive": "maybe"}}), "true or false"),
         (dict(additional_config={"npu_spec": {"adaptive": True}}), "needs a drafter"),
+        (dict(additional_config={"npu_spec": {"draft_window": -1}}), "a number of tokens"),
+        (dict(additional_config={"npu_spec": {"draft_window": True}}), "a number of tokens"),
+        (dict(additional_config={"npu_spec": {"draft_window": 99}}), "without a drafter"),
         (dict(additional_config={"npu_spec": "adaptive"}), "must be an object"),
     ],
 )
@@ -84,11 +87,9 @@ def test_combinations_that_no_backend_serves(zoo, monkeypatch):
         configure(target, speculative_config=mtp | {"method": "draft_model", "model": target.path})
     with pytest.raises(ValueError, match="between 1 and 7"):
         configure(target, speculative_config=mtp | {"num_speculative_tokens": 8})
-    with pytest.raises(
-        ValueError, match=r"adaptive.*data parallelism.*one num_speculative_tokens\."
-    ):
-        adaptive = {"npu_spec": {"adaptive": True}}
-        configure(target, speculative_config=mtp, data_parallel_size=2, additional_config=adaptive)
+    with pytest.raises(ValueError, match=r"draft_window does not work .*MLA.*Remove it"):
+        window = {"npu_spec": {"draft_window": 512}}
+        configure(target, speculative_config=mtp, additional_config=window)
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     with pytest.raises(ValueError, match="Unset VLLM_MLA_DISABLE"):
         configure(target, speculative_config=mtp)

@@ -21,22 +21,21 @@ ADAPTIVE = {"additional_config": {"npu_spec": {"adaptive": True}}}
 
 
 def test_switching_k_keeps_the_text_and_the_drafts_cache(zoo, monkeypatch):
-    choices = cycle([4, 0, 0, 4, 4, 1, 4, 0, 1, 1, 0, 0, 0, 4, 4])
+    choices = cycle([4, 0, 0, 4, 3, 1, 4, 0, 1, 1, 0, 3, 0, 4, 4])
     monkeypatch.setattr(AdaptiveDrafting, "choose", lambda *args, **kwargs: next(choices))
     target, prompts = zoo.target(), prompts_of(3, 20)
     with engine(target, drafted_by(target, 4), batch_sizes=[2], **ADAPTIVE) as llm:
         assert_greedy(target, prompts, generate(llm, prompts, greedy(60)))
         assert_all_accepted(llm)
         stats = stats_of(llm)
-        assert stats["replays"] == stats["decode_steps"] > 20 and stats["graphs"] == 3 * VARIANTS
+        assert stats["replays"] == stats["decode_steps"] > 20 and stats["graphs"] == 4 * VARIANTS
 
 
 def test_adaptive_drafting_with_real_timings(zoo):
     target, prompts = zoo.target(), prompts_of(3, 20)
     with engine(target, drafted_by(zoo.noisy(), 3), batch_sizes=[2], **ADAPTIVE) as llm:
         assert_greedy(target, prompts, generate(llm, prompts, greedy(60)))
-        verified, _ = counters(llm)
-        assert 0 < verified[2] < 2 * stats_of(llm)["decode_steps"] - 4  # It has tried each k.
+        assert set(stats_of(llm)["steps_by_k"]) == {0, 1, 2, 3} and counters(llm)[1][2] > 0
 
 
 def test_a_number_of_drafts_for_each_batch_size(zoo):

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.helpers.copies import longest_match
 from tests.helpers.drafts import assert_best_drafts, submit, watch_drafts
 from tests.helpers.engine import (
     BLOCK,
@@ -144,23 +145,20 @@ def test_nan_in_one_request_spares_its_neighbours_and_its_heirs(zoo, family):
 
 
 def test_ngram_drafts(zoo):
-    def lookup(text):
-        """After the earliest of the longest matches of 2 to 4 tokens."""
-        for n in (4, 3, 2):
-            for end in range(n, len(text)):
-                if text[end - n : end] == text[-n:]:
-                    return (text[end:] * 3)[:3]
-        return []
+    def lookups(history, back=0):
+        for text, _ in history:
+            _, back = longest_match(text, (2, 3, 4), back)
+            yield (text[-back:] * 3)[:3] if back else []
 
     spec = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=2, prompt_lookup_max=4)
     prompts = [[1], [5, 6, 7, 5, 6, 8, 5], prompts_of(40)[0]]
-    with engine(zoo.target(), spec, batch_sizes=[4]) as llm:
+    with engine(zoo.target(), spec, batch_sizes=[4], async_scheduling=False) as llm:
         histories = watch_drafts(llm, prompts, greedy(40, allowed_token_ids=[5, 6, 7]))
         verified, accepted = counters(llm)
         assert_greedy(zoo.target(), prompts, generate(llm, prompts, greedy(30)))
         assert stats_of(llm)["replays"] == stats_of(llm)["decode_steps"]
     states = [state for history in histories for state in history]
-    assert [drafts for _, drafts in states] == [lookup(text) for text, _ in states]
+    assert [drafts for _, drafts in states] == [x for each in histories for x in lookups(each)]
     assert {len(drafts) for _, drafts in states} == {0, 3}
     assert 0 < accepted[2] < verified[2]
 

@@ -24,7 +24,7 @@ from tests.helpers.engine import (
 )
 from tests.helpers.models import heads
 
-# The 70-token prompt is longer than the heads' configs declare, and takes two chunks.
+# The 70-token prompt takes two chunks.
 PROMPTS = prompts_of(2, 11, 70)
 HEADS = {
     "eagle": ("eagle", "llama", 2, heads.original_eagle),

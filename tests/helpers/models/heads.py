@@ -16,8 +16,7 @@ from tests.helpers.models.targets import EOS, MLA, VOCAB, make_config, randomise
 from tests.helpers.models.zoo import Checkpoint
 
 DRAFT_VOCAB = 100
-# Unlike the tiny targets' KV shape. The heads also declare fewer positions than a test uses.
-SHAPE = dict(num_attention_heads=2, num_key_value_heads=1, max_position_embeddings=64)
+SHAPE = dict(num_attention_heads=2, num_key_value_heads=1)  # unlike the tiny targets' KV shape
 
 
 class Head(nn.Module):

@@ -152,14 +152,6 @@ def test_cut_offs_and_draws(cpu, dtype):
     assert_samples_as_the_reference(cpu.kernels, dtype, "cpu", vocab=1000)
 
 
-def test_the_longest_match(cpu):
-    tokens, rows = torch.randint(3, (9, 40), dtype=torch.int32), torch.arange(8).flip(0)
-    last = torch.tensor([0, 1, 2, 3, 5, 9, 20, 39])
-    for most in (1, 4):
-        expected = REFERENCE.longest_match(tokens, rows, last, most)
-        assert_close(cpu.kernels.longest_match(tokens, rows, last, most), expected)
-
-
 def test_misfits_raise_rather_than_read_other_memory(cpu):
     kernels, x, pages = cpu.kernels, torch.randn(1, 16), torch.zeros(2, 8, 1, 16)
     with pytest.raises(RuntimeError, match="takes 32 features got 16"):

@@ -1,6 +1,7 @@
-"""Steps by kind, at `/metrics` and in the periodic log."""
+"""Steps by kind, at `/metrics` and in the periodic log, and the drafts that lookup copied."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import prometheus_client
@@ -10,7 +11,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 
 from vllm_npu_spec.devices.selection import takes_over
 from vllm_npu_spec.log import logger
-from vllm_npu_spec.runner.kinds import StepKind
+from vllm_npu_spec.runner.kinds import COPIED, StepKind
 
 WORDS = {
     StepKind.REPLAYED: "replayed",
@@ -26,6 +27,7 @@ class StepLogger(AggregateStatLoggerBase):
     def __init__(self, vllm_config: VllmConfig, engine_indexes: list[int]) -> None:
         self.config, self.engines = vllm_config, engine_indexes
         self._counters: dict[tuple[int, StepKind], prometheus_client.Counter] = {}
+        self._copied: dict[int, prometheus_client.Counter] = {}
         self._unlogged: Counter[StepKind] = Counter()
 
     def log_engine_initialized(self) -> None:
@@ -37,7 +39,13 @@ class StepLogger(AggregateStatLoggerBase):
             "Steps that were one graph replay, and eager ones by their cause.",
             ["model_name", "engine", "kind"],
         )
+        copied = prometheus_client.Counter(
+            "vllm:npu_spec_copied_tokens",
+            "Accepted drafts that were copied from the request's text, in place of the drafter's.",
+            ["model_name", "engine"],
+        )
         model = self.config.model_config.served_model_name
+        self._copied = {engine: copied.labels(model, str(engine)) for engine in self.engines}
         self._counters = {
             (engine, kind): steps.labels(model, str(engine), kind.name.lower())
             for engine in self.engines
@@ -51,10 +59,14 @@ class StepLogger(AggregateStatLoggerBase):
         mm_cache_stats: Any = None,
         engine_idx: int = 0,
     ) -> None:
-        if self._counters and scheduler_stats and scheduler_stats.cudagraph_stats:
-            kind = StepKind(scheduler_stats.cudagraph_stats.runtime_mode)
-            self._counters[engine_idx, kind].inc()
-            self._unlogged[kind] += 1
+        if self._counters and scheduler_stats and (stats := scheduler_stats.cudagraph_stats):
+            mode, _, copied = stats.runtime_mode.partition(COPIED)
+            self._counters[engine_idx, StepKind(mode)].inc()
+            self._unlogged[StepKind(mode)] += 1
+            if copied:
+                self._copied[engine_idx].inc(int(copied))
+                # vLLM's own loggers come after this one, and tabulate the modes.
+                scheduler_stats.cudagraph_stats = replace(stats, runtime_mode=mode)
 
     def log(self) -> None:
         # One of several API servers sees only some steps. vLLM's own lines stop there too.

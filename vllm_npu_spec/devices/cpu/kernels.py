@@ -105,10 +105,3 @@ class CpuKernels(Kernels):
         return sampling.draw_tokens(
             logits.float().contiguous(), settings.temperature, cutoffs, keys
         )
-
-    def longest_match(
-        self, tokens: Tensor, rows: Tensor, last: Tensor, most: int
-    ) -> tuple[Tensor, Tensor]:
-        lengths, ends = rows.new_empty(len(rows)), rows.new_empty(len(rows))
-        sampling.longest_match(lengths, ends, tokens, rows, last, most)
-        return lengths, ends

@@ -1,11 +1,11 @@
-"""The sampler's kernels and the n-gram search. Each does only what a row asks for."""
+"""The sampler's kernels. Each does only what a row asks for."""
 
 import numpy as np
 import torch
 from numba import float32, njit, prange
 from torch import Tensor
 
-from vllm_npu_spec.devices.cpu.ops import as_op, compiled_op, match_torch_threads
+from vllm_npu_spec.devices.cpu.ops import as_op, match_torch_threads
 from vllm_npu_spec.devices.cpu.rowwise import exp
 from vllm_npu_spec.ops import sampling
 from vllm_npu_spec.ops.noise import MASK, MULTIPLIERS, STRIDE
@@ -87,23 +87,3 @@ def summarise_rows(
 
     totals, ids, ranks = sampling.summarise(logits[asking], tokens[asking], best)
     return spread(totals), spread(ids), spread(ranks)
-
-
-@compiled_op("i8[::1], i8[::1], i4[:, ::1], i8[:], i8[:], i8", outputs=2)
-def longest_match(
-    lengths: np.ndarray,
-    ends: np.ndarray,
-    tokens: np.ndarray,
-    rows: np.ndarray,
-    lasts: np.ndarray,
-    most: int,
-) -> None:
-    for request in range(len(rows)):
-        text, last = tokens[rows[request]], lasts[request]
-        lengths[request] = ends[request] = 0
-        for end in range(last):
-            length = 0
-            while length < min(most, end + 1) and text[end - length] == text[last - length]:
-                length += 1
-            if length > lengths[request]:
-                lengths[request], ends[request] = length, end

@@ -19,7 +19,9 @@ WAYS = {
     "eager-drafter": "a graph for the target, and an eager drafter",
     "replay": "one replay a step",
     "adaptive": "one replay, with npu_spec.adaptive",
+    "no-lookup": "one replay, with the drafter alone",
 }
+SETTINGS = {"adaptive": {"adaptive": True}, "no-lookup": {"lookup": False}}  # of npu_spec, by way
 MEMORY_OPTIONS = {"kv_cache_memory_bytes", "num_gpu_blocks_override", "gpu_memory_utilization"}
 
 
@@ -32,9 +34,9 @@ def speculative_config(work: Workload, k: int | None) -> dict[str, Any]:
     return spec
 
 
-def adaptive_config(work: Workload) -> dict[str, Any]:
+def additional_config(work: Workload, way: str) -> dict[str, Any]:
     given = work.engine_args.get("additional_config") or {}
-    return given | {"npu_spec": given.get("npu_spec", {}) | {"adaptive": True}}
+    return given | {"npu_spec": given.get("npu_spec", {}) | SETTINGS[way]}
 
 
 def engine_options(work: Workload, way: str, k: int | None, block_size: int) -> dict[str, Any]:
@@ -66,8 +68,8 @@ def engine_options(work: Workload, way: str, k: int | None, block_size: int) -> 
         options["enforce_eager"] = True
     elif way == "eager-drafter":
         options["speculative_config"] = speculative_config(work, k) | {"enforce_eager": True}
-    elif way == "adaptive":
-        options["additional_config"] = adaptive_config(work)
+    elif way in SETTINGS:
+        options["additional_config"] = additional_config(work, way)
     return options
 
 

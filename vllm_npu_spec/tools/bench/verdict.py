@@ -5,11 +5,11 @@ import math
 import shlex
 from typing import Any
 
-from vllm_npu_spec.tools.bench.engine import adaptive_config, speculative_config
+from vllm_npu_spec.tools.bench.engine import SETTINGS, additional_config, speculative_config
 from vllm_npu_spec.tools.bench.report import Row, by_case
 from vllm_npu_spec.tools.bench.workload import Case, Workload
 
-DEPLOYED_WAYS = ("replay", "adaptive")  # The eager ways only show what the graph gains.
+DEPLOYED_WAYS = ("replay", *SETTINGS)  # The eager ways only show what the graph gains.
 
 Verdict = dict[str, Any]
 
@@ -51,8 +51,8 @@ def _verdict(cases: list[Case], speculate: bool | None, text: str, flags: str = 
 def _speculate(work: Workload, chosen: dict[Case, Row], cases: dict[Case, list[Row]]) -> Verdict:
     best = next(iter(chosen.values()))
     options = {"--speculative-config": speculative_config(work, best["k"])}
-    if best["way"] == "adaptive":
-        options["--additional-config"] = adaptive_config(work)
+    if best["way"] in SETTINGS:
+        options["--additional-config"] = additional_config(work, best["way"])
     flags = " ".join(f"{flag} {shlex.quote(json.dumps(value))}" for flag, value in options.items())
     gains = "; ".join(f"{_figure(row)} at {case}" for case, row in chosen.items())
     text = f"speculate with K={best['k']}: {gains}."

@@ -44,6 +44,8 @@ class Parts:
         entries += [(kernels, "plan_attention", REST)]
         if step.proposer:
             entries += [(step.proposer, "propose", DRAFTER)]
+        if step.lookup:
+            entries += [(step.lookup, name, DRAFTER) for name in ("begin", "end", "learn")]
         with contextlib.ExitStack() as patches:
             for owner, name, part in entries:
                 wrapper = self._entering(part, getattr(owner, name))
