@@ -28,6 +28,7 @@ MODULES = (
     "qwen3",
     "qwen3_5",
     "heads.block",
+    "heads.dflash2",
     "heads.eagle",
 )
 FAMILIES: list[Family] = [import_module(f"{__package__}.{name}").FAMILY for name in MODULES]

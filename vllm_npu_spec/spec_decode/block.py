@@ -1,4 +1,4 @@
-"""Block drafters, DFlash and DSpark: one pass makes all drafts. B counts segments."""
+"""Block drafters, DFlash, DFlash2 and DSpark: one pass makes all drafts. B counts segments."""
 
 import torch
 from torch import Tensor
@@ -13,11 +13,12 @@ from vllm_npu_spec.models.heads.configs import (
     restore_architecture,
     use_trained_rope,
 )
+from vllm_npu_spec.models.heads.dflash2 import DFlash2Head, check_dflash2
 from vllm_npu_spec.models.heads.eagle import aux_layers
 from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.span import Layout
 from vllm_npu_spec.spec_decode.heads import HEAD_LACKS_WEIGHTS, check_head
-from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
+from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified, _best
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 
@@ -56,6 +57,7 @@ class BlockProposer(Proposer):
                 )
         layers, mask = aux_layers(spec), getattr(head.hf_config, "mask_token_id", None)
         check_head(spec, layers)
+        check_dflash2(head)
         for name, valid in (
             ("target_layer_ids", layers),
             ("mask_token_id", isinstance(mask, int) and 0 <= mask < head.get_vocab_size()),
@@ -105,6 +107,8 @@ class BlockProposer(Proposer):
         tokens = self.forward.tokens(batch, block).where(layout.offset == 0, self._mask_token)
         hidden = self.forward(block, tokens).unflatten(0, (-1, size))[:, -k:].flatten(0, 1)
         positions = computed[:, None] + torch.arange(1, k + 1, device=computed.device)
+        if isinstance(self.model, DFlash2Head):
+            return Drafts.full(self._walk(drafting, hidden, positions, tokens[::size]), computed)
         if self.model.is_sequential:
             drafts = self._pick_in_order(drafting, hidden, positions, tokens[::size])
             return Drafts.full(drafts, computed)
@@ -122,4 +126,17 @@ class BlockProposer(Proposer):
         for column, at in zip(columns, positions.unbind(1), strict=True):
             biased = column + model.markov_bias(tokens[-1])
             tokens.append(drafting.pick_from_logits(model, model.lm_head, biased, at))
+        return tokens[1:]
+
+    def _walk(
+        self, drafting: Drafting, hidden: Tensor, positions: Tensor, new_tokens: Tensor
+    ) -> list[Tensor]:
+        """As `_pick_in_order`, but each draft reorders only the next position's best tokens."""
+        model, tokens = self.model, [new_tokens]
+        logits = model.logits_processor(model.lm_head, hidden, skip_gather=True)
+        best = _best(logits, model.lm_head, model.num_candidates)
+        columns = model.candidates(hidden, *best, positions.shape[1])
+        for candidates, at in zip(columns, positions.unbind(1), strict=True):
+            ranked, ids = model.rank(candidates, tokens[-1])
+            tokens.append(drafting.draw(ranked, ids, at) if drafting.draw else ids[:, 0])
         return tokens[1:]

@@ -5,8 +5,16 @@ from typing import Any
 from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+DFLASH2_SIZES = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 # The keys that vLLM looks for only inside `dflash_config`.
-NESTED_KEYS = ("causal", "use_swa", "swa_window_size", "layer_ids")
+NESTED_KEYS = (
+    "causal",
+    "use_swa",
+    "swa_window_size",
+    "layer_ids",
+    "input_embedding_scale",
+    *DFLASH2_SIZES,
+)
 
 
 def saved_config(head: ModelConfig) -> dict[str, Any]:
