@@ -85,6 +85,8 @@ def test_four_bits_are_read_in_the_order_that_the_tool_wrote_them():
         ("eagle-llama", "eagle", TARGET),
         ("specforge-dspark", "dspark", TARGET),
         ("deepspec-qwen3_5", "dspark", TARGET),
+        ("dflash-2", "dflash", TARGET),
+        slow("speculators-dflash2", "dflash", TARGET),
         # The same target after ModelSlim's QuaRot. The records are from the unrotated one.
         ("specforge-llama", "eagle3", "msmodelslim-rotation"),
         slow("speculators-llama", "eagle3", "msmodelslim-rotation"),

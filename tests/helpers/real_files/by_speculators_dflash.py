@@ -1,4 +1,4 @@
-"""DFlash and DSpark heads, built and saved as `speculators train` does it, and run by its model."""
+"""Block heads, built and saved as `speculators train` does it, and run by its model."""
 
 import shutil
 from contextlib import chdir
@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 from speculators.models.dflash import DFlashDraftModel
+from speculators.models.dflash2 import DFlash2DraftModel
 from speculators.models.dspark import DSparkDraftModel
 from speculators.train.checkpointer import convert_float_dtype, patch_config_dtype
 from speculators.train.cli import create_transformer_layer_config
@@ -18,6 +19,7 @@ from tests.helpers.real_files.heads import (
     TARGET_REPOSITORY,
     K,
     randomise,
+    randomise_dflash2,
     record_drafts,
     vocabulary,
 )
@@ -47,7 +49,7 @@ def build(kind, full_layers, words, **options):
 def export(name, kind, full_layers, words, **options):
     head = build(kind, full_layers, words, **options)
     target_head = head.lm_head.weight.detach().clone()
-    randomise(head)
+    (randomise_dflash2 if kind is DFlash2DraftModel else randomise)(head)
     head.lm_head.weight.data = target_head  # The trainer does not train it.
     head.save_pretrained(name, state_dict=convert_float_dtype(head.state_dict(), torch.bfloat16))
     patch_config_dtype(Path(name, "config.json"), torch.bfloat16)
@@ -65,8 +67,11 @@ def export(name, kind, full_layers, words, **options):
             features, tokens, anchor, last_states, torch.zeros_like(tokens), max_anchors=1
         )
         row = head.block_size - K + len(drafts)
+        previous = torch.tensor([(text + drafts)[-1:]])
+        if selector := getattr(head, "candidate_selector", None):
+            ids, scores = selector.select(logits[0, row], hidden[0, row], previous[0, 0])
+            return torch.full((VOCAB,), -torch.inf).scatter(0, ids, scores)
         if markov := getattr(head, "markov_head", None):
-            previous = torch.tensor([(text + drafts)[-1:]])
             logits = logits + markov.block_bias(prev_token_ids=previous, hidden_states=hidden)
         return logits[0, row]
 
@@ -77,3 +82,4 @@ if __name__ == "__main__":
     # By default every layer has a window and is causal. A full layer sees the whole block.
     export("speculators-dflash", DFlashDraftModel, [1], VOCAB, block_size=K + 1)
     export("speculators-dspark", DSparkDraftModel, [], DRAFT_VOCAB, block_size=K, markov_rank=16)
+    export("speculators-dflash2", DFlash2DraftModel, [1], VOCAB, block_size=K + 1, selector_rank=8)

@@ -39,6 +39,14 @@ def randomise(head):
         weight.copy_(values.bfloat16())
 
 
+@torch.no_grad()
+def randomise_dflash2(head):
+    """With a selector that decides many drafts, and convolutions that keep a row's size."""
+    randomise(head)
+    for name, weight in head.named_parameters():
+        weight *= 4 if "predecessor" in name else 0.5 if "_conv." in name else 1
+
+
 def load_target():
     return AutoModelForCausalLM.from_pretrained(TARGET).float()
 

@@ -13,7 +13,7 @@ install() {
 
 # The tools get relative paths, since some store them. The heads need transformers' model first.
 mkdir -p "$here/files" && cd "$here/files"
-for tool in ${*:-transformers llmcompressor msmodelslim glm5 speculators specforge eagle deepspec}; do
+for tool in ${*:-transformers llmcompressor msmodelslim glm5 speculators specforge eagle deepspec dflash}; do
     uv venv --quiet --allow-existing --python 3.11 "$environments/$tool"
     case $tool in
         transformers) install torch==2.14.0 transformers==5.25.1 ;;
@@ -21,7 +21,7 @@ for tool in ${*:-transformers llmcompressor msmodelslim glm5 speculators specfor
         msmodelslim) install torch==2.14.0 transformers==4.57.6 msmodelslim==26.1.0 ;;
         glm5) install torch==2.14.0 transformers==5.4.0 msmodelslim==26.1.0 ;;
         speculators) install torch==2.14.0 transformers==5.19.0 speculators==0.9.0 ;;
-        # These two also require a GPU server or a web interface, which saving a head does not use.
+        # These also require a GPU server, a web interface or data sets, which saving does not use.
         specforge)
             install torch==2.14.0 transformers==5.8.1 accelerate pydantic pyyaml
             install --no-deps specforge==0.2.0
@@ -29,6 +29,10 @@ for tool in ${*:-transformers llmcompressor msmodelslim glm5 speculators specfor
         eagle)
             install torch==2.14.0 transformers==4.57.6 accelerate
             install --no-deps eagle-llm==1.2.1
+            ;;
+        dflash)
+            install torch==2.14.0 transformers==5.15.0
+            install --no-deps dflash==0.1.0
             ;;
         # DeepSpec is not a package, so its source goes where a package's would.
         deepspec)
