@@ -1,8 +1,9 @@
-"""DFlash and DSpark heads in every format draft what a cache-free reference drafts."""
+"""DFlash, DFlash2 and DSpark heads in every format draft what a cache-free reference drafts."""
 
 import copy
 import re
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tests.helpers.engine import (
     BLOCK,
     DEVICE,
     EXACT,
+    assert_best,
     assert_greedy,
     counters,
     drafted_by,
@@ -46,6 +48,7 @@ from tests.helpers.real_files.heads import NEW_TOKENS
 from tests.helpers.real_files.sources import FILES, recorded
 from tests.helpers.traffic import Traffic
 from tests.helpers.w8a8 import assert_drafts_are_best, small_engine
+from vllm_npu_spec.sampling.choice import Choice
 from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -66,6 +69,11 @@ HEADS = {
         partial(heads.speculators, method="dflash", from_anchor=True, non_causal=True),
     ),
     "speculators-dspark": ("dspark", partial(heads.speculators, method="dspark")),
+    "z-lab-2": ("dflash", heads.z_lab_2),
+    "speculators-dflash2": (
+        "dflash",
+        partial(heads.speculators, method="dflash2", from_anchor=True, non_causal=True),
+    ),
 }
 SAMPLED = SamplingParams(temperature=1.3, top_p=0.9, seed=5, max_tokens=5, ignore_eos=True)
 
@@ -89,6 +97,15 @@ def assert_sampled_drafts(llm, reference, k):
         assert_drafts_are_drawn(text, drafts, partial(logits_along, reference), SAMPLED)
 
 
+def with_a_part_zeroed(head):
+    for name, _ in head.named_parameters():
+        if "_conv." in name or "selector" in name:
+            for part in product((0, 1), range(head.taps)) if "base_kernel" in name else [...]:
+                flawed = copy.deepcopy(head)
+                flawed.get_parameter(name).data[part] = 0
+                yield flawed
+
+
 @pytest.mark.parametrize(
     ("name", "family", "k", "options"),
     [
@@ -100,6 +117,9 @@ def assert_sampled_drafts(llm, reference, k):
         slow("deepspec-dflash", "deepseek", 1, {}),
         slow("z-lab", "deepseek", 3, {"additional_config": {"npu_spec": {"fused": False}}}),
         slow("speculators-dspark", "llama", 3, {"tensor_parallel_size": 2}),
+        ("z-lab-2", "llama", 3, {}),
+        slow("speculators-dflash2", "qwen3", 2, {}),  # a block with fewer rows than taps
+        slow("z-lab-2", "llama", 3, {"tensor_parallel_size": 2}),
     ],
 )
 def test_drafts_after_every_accepted_count(zoo, name, family, k, options):
@@ -113,9 +133,14 @@ def test_drafts_after_every_accepted_count(zoo, name, family, k, options):
         flawed = copy.deepcopy(reference.func.__self__)
         flawed.causal = True, True
         assert any(flawed.drafts(target.module, text, k) != ids for text, ids in histories[1])
+    if name == "z-lab-2":  # And to show the loss of any one of DFlash2's tensors, or of one tap.
+        for flawed in with_a_part_zeroed(reference.func.__self__):
+            assert any(flawed.drafts(target.module, text, k) != ids for text, ids in histories[1])
 
 
-@pytest.mark.parametrize(("name", "k"), [slow("z-lab", 3), ("deepspec", 3), slow("z-lab", 15)])
+@pytest.mark.parametrize(
+    ("name", "k"), [slow("z-lab", 3), ("deepspec", 3), slow("z-lab", 15), slow("z-lab-2", 7)]
+)
 def test_a_trained_head_is_accepted_in_one_replay_that_reads_nothing(zoo, monkeypatch, name, k):
     if k > 3 and not EXACT:
         pytest.skip("so long a text has near ties, after which the head has learnt nothing")
@@ -134,7 +159,7 @@ def test_a_trained_head_is_accepted_in_one_replay_that_reads_nothing(zoo, monkey
     assert {count for step in steady for count in step.accepted or ()} == set(range(k + 1))
 
 
-@pytest.mark.parametrize("name", [slow("z-lab"), slow("deepspec")])
+@pytest.mark.parametrize("name", [slow("z-lab"), slow("deepspec"), slow("z-lab-2")])
 def test_rides_prefix_hits_preemption_grammars_and_the_length_limit(zoo, name):
     target, limit = target_of(zoo), 2 * BLOCK
     spec, reference = with_head(zoo, target, name, 3)
@@ -173,11 +198,12 @@ def test_rides_prefix_hits_preemption_grammars_and_the_length_limit(zoo, name):
 
 
 @pytest.mark.slow
-def test_adaptive_drafting_keeps_the_context_while_it_drafts_nothing(zoo, monkeypatch):
+@pytest.mark.parametrize("name", ["z-lab", "z-lab-2"])
+def test_adaptive_drafting_keeps_the_context_while_it_drafts_nothing(zoo, monkeypatch, name):
     choices = iter([3, 0, 0, 3, 1, 0, 1, 3] * 9)
     monkeypatch.setattr(AdaptiveDrafting, "choose", lambda *args, **kwargs: next(choices))
     target, adaptive = target_of(zoo), {"npu_spec": {"adaptive": True}}
-    spec, reference = with_head(zoo, target, "z-lab", 3, **forced_acceptance(3))
+    spec, reference = with_head(zoo, target, name, 3, **forced_acceptance(3))
     with engine(target, spec, [2], additional_config=adaptive) as llm:
         histories = watch_drafts(llm, PROMPTS[:2], greedy(20))
         assert counters(llm)[1][0] > 0
@@ -213,6 +239,35 @@ def test_a_markov_head_on_hybrid_and_mla_targets(zoo, family, k):
         assert stats_of(llm)["replays"] == stats_of(llm)["decode_steps"]
         assert {step.accepted for step in llm.steps} >= {0, 1, k}
     assert_best_drafts(histories, partial(head.module.drafts, target.module), k)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not EXACT, reason="too much rounding")
+def test_dflash2_on_a_hybrid_target_with_its_whole_block(zoo):
+    """As the published heads are served."""
+    target = hybrid_with_mtp(zoo, "qwen3_5")[0]
+    spec, reference = with_head(zoo, target, "z-lab-2", 7, **forced_acceptance(7))
+    with engine(target, spec, [2]) as llm:
+        histories = watch_drafts(llm, prompts_of(3, 20), greedy(40))
+        assert stats_of(llm)["replays"] == stats_of(llm)["decode_steps"]
+    assert_best_drafts(histories, reference, 7)
+
+
+@pytest.mark.slow
+def test_dflash2_goes_on_from_a_draft_that_was_no_candidate(zoo, monkeypatch):
+    def draw_draft(self, rows, variant, ranked, ids, positions):
+        return ids[:, 0].where(positions % 2 == 0, positions * 7)
+
+    monkeypatch.setattr(Choice, "draw_draft", draw_draft)
+    target, outside = target_of(zoo), 0
+    spec, reference = with_head(zoo, target, "z-lab-2", 3)
+    with engine(target, spec, [2]) as llm:
+        histories = watch_drafts(llm, PROMPTS[:2], SAMPLED)
+    for text, drafts in (state for history in histories for state in history):
+        logits, even = logits_along(reference, text, drafts), len(text) % 2
+        assert_best(logits[even::2], drafts[even::2])
+        outside += int(logits[range(3), drafts].isinf().sum())
+    assert outside or not EXACT
 
 
 @pytest.mark.slow
@@ -261,7 +316,9 @@ def test_a_mask_embedding_in_a_file_of_its_own(zoo):
     assert_best_drafts(histories, partial(head.drafts, target.module), 3)
 
 
-@pytest.mark.parametrize("name", ["speculators-dflash", slow("speculators-dspark")])
+@pytest.mark.parametrize(
+    "name", ["speculators-dflash", slow("speculators-dspark"), slow("speculators-dflash2")]
+)
 @pytest.mark.usefixtures("cached_target")
 def test_a_head_that_speculators_saved(name):
     """As in `vllm serve HEAD`: the head names its target, its method and its K."""
@@ -305,6 +362,11 @@ def dflash_config(**changes):
     return {"dflash_config": {"mask_token_id": 258, "target_layer_ids": [0, 1]} | changes}
 
 
+def dflash2_config(**changes):
+    sizes = dict(conv_kernel_size=2, conv_group_size=16, selector_rank=8, selector_top_k=16)
+    return dflash_config(**sizes | changes)
+
+
 # As SpecForge exports it. Its script for SGLang then renames the architecture to DFlash's.
 DOMINO = dflash_config(projector_type="domino") | {
     "architectures": ["DominoDraftModel"],
@@ -337,6 +399,17 @@ def test_a_key_is_read_inside_dflash_config_or_beside_it(zoo, method, changes, o
     assert_best_drafts(histories, partial(head.module.drafts, target.module), 3)
 
 
+@pytest.mark.slow
+def test_dflash2s_sizes_and_scales_are_read_beside_dflash_config(zoo):
+    target, scales = target_of(zoo), (2.0, 0.5, 4.0)
+    names = "input_embedding_scale", "output_multiplier", "final_logit_softcapping"
+    beside = heads.DFlash2Head(128).sizes() | dict(zip(names, scales, strict=True))
+    head = heads.z_lab_2(zoo, target, changes=dflash_config() | beside, scales=scales)
+    with engine(target, drafted_by(head, 3, "dflash"), [2]) as llm:
+        histories = watch_drafts(llm, PROMPTS[:2], greedy(8))
+    assert_best_drafts(histories, partial(head.module.drafts, target.module), 3)
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
@@ -349,7 +422,12 @@ def test_a_key_is_read_inside_dflash_config_or_beside_it(zoo, method, changes, o
         ("z-lab", DOMINO, "with projector_type='domino'"),
         ("deepspec", DOMINO, "DominoDraftModel"),  # vLLM's own refusal, of the method
         ("z-lab", {"vocab_size": 300}, "made for another target"),
-        slow("z-lab", {"architectures": ["DFlash2DraftModel"]}, "architecture DFlash2DraftModel"),
+        ("z-lab", {"architectures": ["DFlash2DraftModel"]}, "no valid conv_kernel_size"),
+        ("z-lab-2", {"architectures": ["DFlashDraftModel"]}, "has DFlash2's conv_kernel_size"),
+        ("z-lab-2", dflash2_config(conv_group_size=48), "must divide the hidden size of 128"),
+        ("z-lab-2", dflash2_config(selector_top_k=300), "no valid selector_top_k"),
+        ("z-lab-2", {"draft_vocab_size": 100}, "no DFlash2 head with draft_vocab_size=100"),
+        slow("z-lab-2", {"no_rope_layers": [1, 0]}, "architecture DFlash2RicursiveDraftModel"),
     ],
 )
 def test_variants_and_misfits_are_refused(zoo, name, changes, message):
@@ -376,9 +454,17 @@ def test_context_parallelism_is_refused(zoo, draft_size):
 
 
 @pytest.mark.slow
-def test_a_head_without_its_markov_weights_is_refused(zoo):
-    spec, _ = with_head(zoo, target_of(zoo), "deepspec", 3)
+@pytest.mark.parametrize(
+    ("head", "missing", "message"),
+    [
+        ("deepspec", "markov_w2", r"lacks model\.markov_head"),
+        ("z-lab-2", "successor", r"lacks model\.candidate_selector\.successor_codebook"),
+        ("z-lab-2", "1.mlp_conv.base", r"lacks model\.layers\.1\.mlp_conv\.base_kernel"),
+    ],
+)
+def test_a_head_without_some_of_its_weights_is_refused(zoo, head, missing, message):
+    spec, _ = with_head(zoo, target_of(zoo), head, 3)
     tensors = load_file(file := f"{spec['model']}/model.safetensors")
-    save_file({name: x for name, x in tensors.items() if "markov_w2" not in name}, file)
-    with pytest.raises(ValueError, match=r"lacks model\.markov_head"), engine(target_of(zoo), spec):
+    save_file({name: x for name, x in tensors.items() if missing not in name}, file)
+    with pytest.raises(ValueError, match=message), engine(target_of(zoo), spec):
         pass

@@ -1,10 +1,11 @@
-"""A cache-free DFlash or DSpark head, and its checkpoint in each project's own format.
+"""A cache-free DFlash, DFlash2 or DSpark head, and its checkpoint in each project's own format.
 
 Config keys and tensor names follow z-lab/dflash (dflash/model.py), deepseek-ai/DeepSpec
 (deepspec/modeling/dspark/qwen3/) and vllm-project/speculators (src/speculators/models/dflash/).
 """
 
-from itertools import accumulate, cycle, takewhile
+from functools import partial
+from itertools import accumulate, cycle, product, takewhile
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import nn
 from transformers import Qwen3Model
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
+from tests.helpers.margins import EXACT
 from tests.helpers.models.heads import DRAFT_VOCAB, SHAPE, layer_config, save
 from tests.helpers.models.targets import EOS, VOCAB, make_config, randomise
 
@@ -22,6 +24,8 @@ WINDOW = 9
 
 
 class BlockHead(nn.Module):
+    embedding_scale = 1
+
     def __init__(
         self,
         hidden=128,
@@ -61,10 +65,10 @@ class BlockHead(nn.Module):
         return torch.cat([states[layer][0] for layer in AUX_LAYERS], -1)
 
     def forward(self, target, features, tokens, anchors, k):
-        """[anchors, k, draft vocabulary]: the logits of a block at each position of `anchors`."""
+        """[anchors, k, hidden]: the last states of a block at each position of `anchors`."""
         size, count = k + (not self.from_anchor), len(features)
         ids = F.pad(tokens[anchors, None], (0, size - 1), value=MASK).flatten()
-        x = (self.embed_tokens or target.get_input_embeddings())(ids)
+        x = (self.embed_tokens or target.get_input_embeddings())(ids) * self.embedding_scale
         context = self.hidden_norm(self.fc(features))
 
         # The keys are the context and then all blocks. A query sees its own block, and the
@@ -76,7 +80,8 @@ class BlockHead(nn.Module):
         age, rope = at[:, None] - positions, self.rotary_emb(x, positions[None])
         for layer, kind, causal in zip(self.layers, self.layer_types, self.causal, strict=True):
             mask = seen & ((age >= 0) | (not causal)) & ((age < WINDOW) | (kind == FULL))
-            attention, inputs = layer.self_attn, torch.cat([context, layer.input_layernorm(x)])
+            entering, leave = self.around(layer, "attention", layer.input_layernorm(x), size)
+            attention, inputs = layer.self_attn, torch.cat([context, entering])
             query, key, value = (
                 getattr(attention, f"{name}_proj")(inputs).unflatten(1, (-1, 64)).transpose(0, 1)
                 for name in "qkv"
@@ -86,14 +91,21 @@ class BlockHead(nn.Module):
             attended = F.scaled_dot_product_attention(
                 query[:, :, count:], key, value[None], mask, enable_gqa=True
             )
-            x = x + attention.o_proj(attended[0].transpose(0, 1).flatten(1))
-            x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return (self.lm_head or target.lm_head)(self.norm(x).unflatten(0, (-1, size))[:, -k:])
+            x = x + leave(attention.o_proj(attended[0].transpose(0, 1).flatten(1)))
+            entering, leave = self.around(layer, "mlp", layer.post_attention_layernorm(x), size)
+            x = x + leave(layer.mlp(entering))
+        return self.norm(x).unflatten(0, (-1, size))[:, -k:]
 
-    def bias(self, previous):
+    def around(self, layer, sublayer, x, size):
+        """What enters a sublayer, and a function for what leaves it."""
+        return x, lambda y: y
+
+    def logits(self, target, hidden, previous):
+        """Over the draft vocabulary, given the token before each state."""
+        logits = (self.lm_head or target.lm_head)(hidden)
         if self.markov_head is None:
-            return 0
-        return self.markov_head.markov_w2(self.markov_head.markov_w1(previous))
+            return logits
+        return logits + self.markov_head.markov_w2(self.markov_head.markov_w1(previous))
 
     @torch.no_grad()
     def drafts(self, target, text, k, choose=torch.argmax):
@@ -102,9 +114,60 @@ class BlockHead(nn.Module):
         (rows,) = self(target, features, torch.tensor(text), torch.tensor([len(text) - 1]), k)
         for row in rows:
             logits = torch.full((VOCAB,), -torch.inf)
-            logits[self.words] = row + self.bias(torch.tensor(tokens[-1]))
+            logits[self.words] = self.logits(target, row, torch.tensor(tokens[-1]))
             tokens.append(int(choose(logits)))
         return tokens[-k:]
+
+
+class DFlash2Head(BlockHead):
+    RANK, GROUP = 8, 16
+
+    def __init__(self, hidden, taps=2, scales=(1, 1, None), **options):
+        """`scales` are the embedding's factor, the logits' factor and their cap."""
+        super().__init__(hidden, **options)
+        self.embedding_scale, self.multiplier, self.cap = scales
+        # In half precision, a near tie for the last candidate's place would be an infinite error.
+        self.taps, self.top_k = taps, 16 if EXACT else VOCAB
+        for layer, sublayer in product(self.layers, ("attention", "mlp")):
+            conv = nn.Module()
+            conv.base_kernel = nn.Parameter(torch.empty(2, taps, hidden))
+            conv.kernel_projection = nn.Linear(hidden, 2 * taps * hidden // self.GROUP, bias=False)
+            layer.add_module(f"{sublayer}_conv", conv)
+        selector = self.candidate_selector = nn.Module()
+        selector.predecessor_codebook = nn.Parameter(torch.empty(VOCAB, self.RANK))
+        selector.successor_codebook = nn.Parameter(torch.empty(VOCAB, self.RANK))
+        selector.hidden_projection = nn.Linear(hidden, self.RANK, bias=False)
+
+    def around(self, layer, sublayer, x, size):
+        conv, rows = layer.get_submodule(f"{sublayer}_conv"), torch.arange(len(x))
+        dynamic = conv.kernel_projection(x).repeat_interleave(self.GROUP, 1)
+        weights = conv.base_kernel + dynamic.view(len(x), *conv.base_kernel.shape)
+        # [tap, row, row]: whether the second row is `tap` before the first, in the same block.
+        reads = rows[:, None] - rows == torch.arange(self.taps)[:, None, None]
+        reads = (reads & (rows[:, None] // size == rows // size)).to(x.dtype)
+
+        def convolve(side, y):
+            return torch.einsum("itc,tij,jc->ic", weights[:, side], reads, y)
+
+        return convolve(0, x), partial(convolve, 1)
+
+    def logits(self, target, hidden, previous):
+        selector, logits = self.candidate_selector, target.lm_head(hidden) * self.multiplier
+        if self.cap:
+            logits = self.cap * torch.tanh(logits / self.cap)
+        query = selector.predecessor_codebook[previous] * selector.hidden_projection(hidden)
+        scores = logits + query @ selector.successor_codebook.T
+        if self.training:  # A label may not be a candidate yet.
+            return scores
+        return scores.masked_fill(logits < logits.topk(self.top_k).values[..., -1:], -torch.inf)
+
+    def sizes(self):
+        return {
+            "conv_kernel_size": self.taps,
+            "conv_group_size": self.GROUP,
+            "selector_rank": self.RANK,
+            "selector_top_k": self.top_k,
+        }
 
 
 def train(head, target, prompt, length, k):
@@ -125,25 +188,31 @@ def train(head, target, prompt, length, k):
     labels = ((tokens[following + 1] + (past_mistake == 0)) % VOCAB)[taught]
     # Left to choose `foreach`, Adam would make torch_npu ask for a card.
     optimizer = torch.optim.Adam(head.parameters(), lr=2e-3, foreach=False)
+    head.train()
     for _ in range(400):
-        logits = head(target, features, tokens, anchors, k) + head.bias(tokens[following])
+        logits = head.logits(target, head(target, features, tokens, anchors, k), tokens[following])
         losses = F.cross_entropy(logits[taught], labels, reduction="none")
         if losses.max() < 0.3:  # Each label leads by enough to survive any rounding.
             break
         optimizer.zero_grad()
         losses.mean().backward(inputs=list(head.parameters()))
         optimizer.step()
+    head.eval()
     for parameter in head.parameters():
         parameter.data.copy_(parameter.data.bfloat16())
 
 
 @torch.no_grad()
-def make(target, seed, **options):
-    head = randomise(BlockHead(target.module.lm_head.in_features, **options), seed)
+def make(target, seed, kind=BlockHead, **options):
+    head = randomise(kind(target.module.lm_head.in_features, **options), seed)
     for layer in head.layers:  # so sharp that one key too many or too few changes many drafts
         layer.self_attn.q_norm.weight *= 4
     if head.markov_head:  # as large as the logits, so that it decides many drafts
         head.markov_head.markov_w1.weight *= 8
+    if kind is DFlash2Head:  # The same for the selector, and every term of a tap counts.
+        head.candidate_selector.predecessor_codebook *= 4
+        for name, weight in head.named_parameters():
+            weight *= 4 if "base_kernel" in name else 0.25 if "kernel_projection" in name else 1
     return head
 
 
@@ -189,6 +258,21 @@ def z_lab(zoo, target, lesson=None, changes=None, **options):
     return save(zoo, head, config | (changes or {}), tensors_of(head))
 
 
+def z_lab_2(zoo, target, lesson=None, changes=None, **options):
+    """DFlash2 as its authors publish it: every layer has a window, and none is causal."""
+    head = make(target, 10, DFlash2Head, layer_types=(SLIDING, SLIDING), **options)
+    if lesson:
+        train(head, target.module, *lesson)
+    keys = {"block_size": 8, "mask_token_id": MASK, "target_layer_ids": [i - 1 for i in AUX_LAYERS]}
+    config = qwen3_config(
+        head,
+        architectures=["DFlash2DraftModel"],
+        is_causal=False,
+        dflash_config=keys | head.sizes(),
+    )
+    return save(zoo, head, config | (changes or {}), tensors_of(head))
+
+
 def deepspec(zoo, target, lesson=None, changes=None, markov_rank=16, draft_vocab=VOCAB):
     """DSpark, with its own embedding and output layer. At rank 0 it is DeepSpec's DFlash."""
     own = dict(own_embedding=True, draft_vocab=draft_vocab)
@@ -210,12 +294,13 @@ def deepspec(zoo, target, lesson=None, changes=None, markov_rank=16, draft_vocab
 
 
 def speculators(zoo, target, method, from_anchor=False, non_causal=False):
-    """With a draft vocabulary, a sliding layer and a full one."""
+    """With a sliding layer and a full one, and a draft vocabulary, which DFlash2 cannot have."""
     rank, layers = 16 * (method == "dspark"), dict(layer_types=(SLIDING, FULL))
     layers["causal"] = (not non_causal, False)
-    head = make(
-        target, 9, from_anchor=from_anchor, markov_rank=rank, draft_vocab=DRAFT_VOCAB, **layers
-    )
+    own = dict(markov_rank=rank, draft_vocab=DRAFT_VOCAB)
+    if method == "dflash2":
+        own = dict(kind=DFlash2Head, taps=3)
+    head = make(target, 9, from_anchor=from_anchor, **own, **layers)
     config = {
         "architectures": ["DSparkDraftModel" if rank else "DFlashDraftModel"],
         "speculators_model_type": method,
@@ -226,7 +311,7 @@ def speculators(zoo, target, method, from_anchor=False, non_causal=False):
             "verifier": {"name_or_path": target.path, "architectures": []},
         },
         "transformer_layer_config": qwen3_config(head),
-        "draft_vocab_size": DRAFT_VOCAB,
+        "draft_vocab_size": len(head.words),
         "aux_hidden_state_layer_ids": list(AUX_LAYERS),
         "block_size": 3 + (not from_anchor),
         "mask_token_id": MASK,
@@ -235,4 +320,6 @@ def speculators(zoo, target, method, from_anchor=False, non_causal=False):
     }
     if rank:
         config |= {"markov_rank": rank, "markov_head_type": "vanilla"}
+    if method == "dflash2":
+        config |= {"architectures": ["DFlash2DraftModel"], **head.sizes()}
     return save(zoo, head, config, tensors_of(head))
