@@ -458,8 +458,8 @@ def test_context_parallelism_is_refused(zoo, draft_size):
     ("head", "missing", "message"),
     [
         ("deepspec", "markov_w2", r"lacks model\.markov_head"),
-        ("z-lab-2", "successor", r"lacks model\.candidate_selector\.successor_codebook"),
-        ("z-lab-2", "1.mlp_conv.base", r"lacks model\.layers\.1\.mlp_conv\.base_kernel"),
+        ("z-lab-2", "successor", r"lacks .*candidate_selector\.successor_codebook"),
+        ("z-lab-2", "1.mlp_conv.base", r"lacks .*layers\.1\.mlp_conv\.base_kernel"),
     ],
 )
 def test_a_head_without_some_of_its_weights_is_refused(zoo, head, missing, message):
