@@ -1,6 +1,6 @@
-"""What sampling, n-grams and arrivals cost a step, and how many tokens a step makes.
+"""What sampling, n-grams and arrivals cost a step.
 
-python benchmarks/steps.py sampler | ngram | arrivals | noise | head
+python benchmarks/steps.py sampler | ngram | arrivals
 """
 
 import json
@@ -13,14 +13,10 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 from vllm_npu_spec.tools.bench.command import ENVIRONMENT
-from vllm_npu_spec.tools.bench.prompts import chat_prompts
 from vllm_npu_spec.tools.bench.shapes import FIELDS, LLAMA
 
-HEAD = Path(__file__).parents[1] / "examples/smollm2-135m-eagle3"
-SMALL, MIDDLE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 NAMES = map(str, count())
 
 
@@ -110,66 +106,8 @@ def arrivals(folder: str) -> None:
     llm.llm_engine.engine_core.shutdown()
 
 
-def read_prompts(name: str) -> Any:
-    return json.loads((HEAD / name).read_text(encoding="utf-8"))
-
-
-def tokens_a_step(llm: Any, texts: list[str], temperature: float) -> float:
-    """Over up to 64 tokens for each text, each with its own seed."""
-    from vllm import SamplingParams
-
-    def totals() -> list[float]:
-        metrics = {metric.name: metric for metric in llm.get_metrics()}
-        return [metrics[f"vllm:spec_decode_num_{x}"].value for x in ("accepted_tokens", "drafts")]
-
-    prompts = chat_prompts(SMALL, texts)
-    seeds = range(len(prompts))
-    params = [SamplingParams(temperature=temperature, seed=i, max_tokens=64) for i in seeds]
-    before = totals()
-    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
-    accepted, steps = (now - then for now, then in zip(totals(), before, strict=True))
-    return 1 + accepted / steps
-
-
-def noise(folder: str) -> None:
-    """Real models, whose drafts are the argmax and then share the noise. A count."""
-    from vllm import LLM
-
-    from vllm_npu_spec.spec_decode.proposer import Drafting
-
-    texts = read_prompts("eval_prompts.json")
-    for target, method, drafter, temperatures in (
-        (MIDDLE, "draft_model", SMALL, [1.0]),
-        (SMALL, "eagle3", str(HEAD), [1.0, 0.6]),
-    ):
-        spec = {"method": method, "model": drafter, "num_speculative_tokens": 3}
-        options = {"enforce_eager": True, "disable_log_stats": False, "max_model_len": 512}
-        llm = LLM(target, speculative_config=spec, **options)
-        for temperature in temperatures:
-            with patch.object(Drafting, "draw", None):
-                argmax = tokens_a_step(llm, texts, temperature)
-            shared = tokens_a_step(llm, texts, temperature)
-            print(f"{method}, temperature {temperature}: {argmax:.2f} argmax, {shared:.2f} shared")
-        llm.llm_engine.engine_core.shutdown()
-
-
-def head(folder: str) -> None:
-    """The demo head on kinds of text that it was not trained on, greedy. A count."""
-    from vllm import LLM
-
-    spec = {"method": "eagle3", "model": str(HEAD), "num_speculative_tokens": 3}
-    options = {"enforce_eager": True, "disable_log_stats": False, "max_model_len": 2048}
-    llm = LLM(SMALL, speculative_config=spec, **options)
-    kinds = {"English": read_prompts("eval_prompts.json")[:4]} | read_prompts("range_prompts.json")
-    for kind, texts in kinds.items():
-        lengths = sorted(map(len, chat_prompts(SMALL, texts)))
-        made = tokens_a_step(llm, texts, 0)
-        print(f"{kind}, prompts of {lengths[0]} to {lengths[-1]} tokens: {made:.2f} tokens a step")
-    llm.llm_engine.engine_core.shutdown()
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sampler, ngram, arrivals, noise, head)}
+    parts = {part.__name__: part for part in (sampler, ngram, arrivals)}
     if len(sys.argv) != 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")

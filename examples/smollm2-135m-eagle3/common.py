@@ -12,6 +12,7 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5", "gemma3", "glm4", "granite")
 NUM_DRAFTS = 3
 DRAFT_VOCAB = 8192
+LONGEST_CHAT = 400  # tokens
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -34,7 +35,7 @@ class Recipe:
 
         whole = AutoConfig.from_pretrained(self.target)
         self._architectures = whole.architectures
-        self._config = config = whole.get_text_config()
+        config = whole.get_text_config()
         family = whole.model_type.removesuffix("_text")
         if family not in FAMILIES or hasattr(whole, "quantization_config"):
             raise SystemExit(
@@ -102,7 +103,7 @@ class Recipe:
                 "hidden_act": "silu",
                 "attention_bias": False,
                 "mlp_bias": False,
-                "max_position_embeddings": self._config.max_position_embeddings,
+                "max_position_embeddings": LONGEST_CHAT,  # The engine makes this its window.
                 "rms_norm_eps": self._eps,
                 "rope_parameters": {"rope_type": "default", "rope_theta": self._theta},
                 "tie_word_embeddings": False,

@@ -5,13 +5,13 @@ import time
 from itertools import takewhile
 
 import torch
-from common import Recipe, make_parser, save_atomically
+from common import LONGEST_CHAT, Recipe, make_parser, save_atomically
 from prompts import draw_prompt
 from target import Target
 from torch import Tensor
 
 # (share of --chats, tokens a chat), cycled over the shards, so that all need about as much cache.
-SHARD_SHAPES = [(1.0, 192), (1.0, 192), (0.5, 400), (1.0, 192)]
+SHARD_SHAPES = [(1.0, 192), (1.0, 192), (0.5, LONGEST_CHAT), (1.0, 192)]
 MAX_QUESTION_TOKENS = 48
 TOP_K = 40
 

@@ -2,9 +2,7 @@
 
 import json
 
-from tests.helpers.engine import (
-    DTYPE,
-)
+from tests.helpers.engine import DTYPE, NO_LOOKUP
 from tests.helpers.routing import WORKER
 
 MAX_LEN = 200
@@ -14,6 +12,7 @@ DP = ["--data-parallel-size", 2, "--api-server-count", 1, "--data-parallel-addre
 
 
 EP = ["--enable-expert-parallel"]
+DRAFTER_ALONE = ["--additional-config", json.dumps(NO_LOOKUP["additional_config"])]
 
 
 def flags_for(target, spec):

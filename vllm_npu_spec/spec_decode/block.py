@@ -18,7 +18,7 @@ from vllm_npu_spec.models.heads.eagle import aux_layers
 from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.ops.span import Layout
 from vllm_npu_spec.spec_decode.heads import HEAD_LACKS_WEIGHTS, check_head
-from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified, _best
+from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified, best_tokens
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Rows
 
@@ -134,9 +134,8 @@ class BlockProposer(Proposer):
         """As `_pick_in_order`, but each draft reorders only the next position's best tokens."""
         model, tokens = self.model, [new_tokens]
         logits = model.logits_processor(model.lm_head, hidden, skip_gather=True)
-        best = _best(logits, model.lm_head, model.num_candidates)
+        best = best_tokens(logits, model.lm_head, model.num_candidates)
         columns = model.candidates(hidden, *best, positions.shape[1])
         for candidates, at in zip(columns, positions.unbind(1), strict=True):
-            ranked, ids = model.rank(candidates, tokens[-1])
-            tokens.append(drafting.draw(ranked, ids, at) if drafting.draw else ids[:, 0])
+            tokens.append(drafting.pick_among(*model.rank(candidates, tokens[-1]), at))
         return tokens[1:]

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.helpers.data_parallel import DRAFTER_ALONE
 from tests.helpers.disaggregated import (
     MOONCAKE,
     assert_blocks_return,
@@ -30,6 +31,7 @@ from tests.helpers.engine import (
     BLOCK,
     DEVICE,
     DTYPE,
+    NO_LOOKUP,
     assert_greedy,
     good_drafter_logits,
     greedy,
@@ -66,7 +68,7 @@ def assert_served(zoo, target, prefiller, decoder, seed, family="deepseek"):
 def test_mla_crosses_between_unequal_tensor_parallel_sizes(zoo, family):
     target, spec = with_good_drafter(zoo, family, 3)
     with (
-        side(target, spec, "kv_both", tensor_parallel_size=2) as wide,
+        side(target, spec, "kv_both", tensor_parallel_size=2, **NO_LOOKUP) as wide,
         side(target, spec, "kv_both") as narrow,
     ):
         assert_served(zoo, target, wide, narrow, seed=0, family=family)
@@ -79,7 +81,7 @@ def test_mla_crosses_under_context_parallelism(zoo):
     ranks = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
     with (
         side(target, spec, "kv_producer", **ranks) as prefiller,
-        side(target, spec, "kv_consumer", **ranks) as decoder,
+        side(target, spec, "kv_consumer", **ranks, **NO_LOOKUP) as decoder,
     ):
         assert_served(zoo, target, prefiller, decoder, seed=0)
 
@@ -123,7 +125,7 @@ def test_a_server_with_expert_parallelism_decodes_then_prefills_then_dies(zoo, t
         *("--data-parallel-size", 2, "--data-parallel-address", "127.0.0.1"),
         *("--api-server-count", 1, "--enable-expert-parallel", "--max-model-len", 320),
         *("--kv-cache-memory-bytes", "64M", "--cudagraph-capture-sizes", 16, "--max-num-seqs", 4),
-        *("--per-request-spec-decode-metrics", "detailed"),
+        *("--per-request-spec-decode-metrics", "detailed", *DRAFTER_ALONE),
     ]
 
     def prefill_there(prompt, rank):

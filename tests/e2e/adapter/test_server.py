@@ -63,6 +63,16 @@ def test_chat_streams_and_reports_acceptance(server):
     assert steps["replayed"] >= drafts and set(steps) <= {"replayed", "eager_prefill"}
 
 
+def test_copied_drafts_are_counted(server):
+    line = "Zorvath quells the Ximbrian fjord at 4:17, "
+    before = server.metric("vllm:npu_spec_copied_tokens_total")
+    reply = server.client.completions.create(
+        model=MODEL, prompt=line * 3, max_tokens=32, temperature=0
+    )
+    assert line.strip() in reply.choices[0].text
+    assert 10 < server.metric("vllm:npu_spec_copied_tokens_total")[0] - before[0] < 32
+
+
 def test_a_streamed_completion_with_echo_and_logprobs(server):
     create = server.client.completions.create
     request = dict(model=MODEL, prompt="The capital of France is", max_tokens=6, seed=1, top_p=0.9)

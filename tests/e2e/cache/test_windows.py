@@ -28,7 +28,7 @@ from tests.helpers.engine import (
     with_good_drafter,
     worker_of,
 )
-from tests.helpers.models import block_heads
+from tests.helpers.models import block_heads, heads
 from tests.helpers.oracle import assert_sampled
 from tests.helpers.steps import assert_acceptance_is_due
 
@@ -110,6 +110,19 @@ def test_prefix_hits_and_preemption(zoo):
         (again,) = run(llm, [[*first, 1, 2]], greedy(8))
         assert again.num_cached_tokens == 3 * BLOCK
         assert_greedy(target, [[*first, 1, 2]], [list(again.outputs[0].token_ids)])
+
+
+def test_the_draft_window_frees_an_eagle3_heads_blocks(zoo):
+    sizes = heads.SHAPE | dict(num_hidden_layers=4, max_position_embeddings=LONG)
+    target = zoo.target("qwen3", **sizes)
+    head = heads.specforge(zoo, target, max_position_embeddings=WINDOW)
+    spec, head.module.window = drafted_by(head, K, "eagle3", **forced_acceptance(K)), WINDOW
+    with engine(target, spec, [2], enable_prefix_caching=False, **LIMITS) as llm:
+        assert windows_of(llm)[-1] == WINDOW
+        freed = poison_freed_blocks(llm)
+        histories = watch_drafts(llm, prompts_of(4 * BLOCK - 9), greedy(20))
+    assert freed
+    assert_best_drafts(histories, partial(head.module.drafts, target.module), K)
 
 
 def test_a_heads_window_frees_its_blocks(zoo):

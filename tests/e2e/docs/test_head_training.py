@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.helpers.drafts import watch_drafts
-from tests.helpers.engine import DEVICE, assert_greedy, drafted_by, engine, greedy
+from tests.helpers.engine import DEVICE, NO_LOOKUP, assert_greedy, drafted_by, engine, greedy
 from tests.helpers.models.hybrid import HYBRIDS, make_hybrid
 from tests.helpers.models.targets import GEMMA_ROPES, make_target
 from tests.helpers.models.zoo import Checkpoint
@@ -116,7 +116,7 @@ def test_a_head_for_another_target(zoo, script, tmp_path, capsys, family, change
     prompts = [tokens[:length].tolist() for tokens, _, length in chats]
 
     head = Checkpoint(str(recipe.head_dir), None)
-    with engine(target, drafted_by(head, 3, "eagle3"), [1]) as llm:
+    with engine(target, drafted_by(head, 3, "eagle3"), [1], **NO_LOOKUP) as llm:
         histories = [watch_drafts(llm, [prompt], greedy(24))[0] for prompt in prompts]
     for prompt, chat, history in zip(prompts, chats, histories, strict=True):
         assert_greedy(target, [prompt], [history[-1][0][len(prompt) :]])

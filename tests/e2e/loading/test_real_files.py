@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.helpers.drafts import watch_drafts
-from tests.helpers.engine import EXACT, drafted_by, greedy, stats_of
+from tests.helpers.engine import EXACT, NO_LOOKUP, drafted_by, greedy, stats_of
 from tests.helpers.margins import HALF_MARGIN
 from tests.helpers.models.zoo import Checkpoint
 from tests.helpers.real_files import reference
@@ -98,7 +98,7 @@ def test_head(name, method, target, cached_target):
     head = Checkpoint(str(FILES / name), None)
     model, spec = (str(FILES / target), drafted_by(head, K, method)) if method else (head, None)
     sizes = {"compilation_config": {"cudagraph_capture_sizes": [K + 1]}}
-    with small_engine(model, spec, **sizes) as llm:
+    with small_engine(model, spec, **sizes, **NO_LOOKUP) as llm:
         assert logprob_errors(llm, TARGET, "original").max() < (1e-3 if EXACT else HALF_MARGIN)
         for request in recorded(name)["requests"]:
             prompt, params = (

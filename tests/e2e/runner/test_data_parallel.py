@@ -13,10 +13,11 @@ import openai
 import psutil
 import pytest
 
-from tests.helpers.data_parallel import DP, EP, MAX_LEN, complete, flags_for
+from tests.helpers.data_parallel import DP, DRAFTER_ALONE, EP, MAX_LEN, complete, flags_for
 from tests.helpers.engine import (
     DEVICE,
     EXACT,
+    NO_LOOKUP,
     assert_best,
     assert_greedy,
     counters,
@@ -99,7 +100,7 @@ def assert_equals_one_rank(zoo, tmp_path, family, k, tp, flags, **variables):
     waves = [[(prompts_of(n, seed=n)[0], *rest) for n, *rest in wave] for wave in waves]
     requests = [request for wave in waves for request in wave]
     prompts = [prompt for prompt, _, _ in requests]
-    with engine(target, spec, max_model_len=MAX_LEN) as llm:
+    with engine(target, spec, max_model_len=MAX_LEN, **NO_LOOKUP) as llm:
         expected = generate(llm, prompts, [greedy(length) for _, length, _ in requests])
         accepted = sum(counters(llm)[1]) if spec else 0
     least = 15 if family == "qwen3_5_moe" else 30  # The hybrid head learns less in its time.
@@ -108,7 +109,7 @@ def assert_equals_one_rank(zoo, tmp_path, family, k, tp, flags, **variables):
     forget_routings()
 
     flags = [*flags, *DP, "--tensor-parallel-size", tp]
-    flags += ["--per-request-spec-decode-metrics", "detailed"] if spec else []
+    flags += ["--per-request-spec-decode-metrics", "detailed", *DRAFTER_ALONE] if spec else []
     env = {"VLLM_SERVER_DEV_MODE": "1", "NPU_SIM_STATS_DIR": str(tmp_path)}
     with serve(tmp_path, *flags_for(target, spec), *flags, env=env | variables) as server:
         replies = []
@@ -134,13 +135,32 @@ def assert_equals_one_rank(zoo, tmp_path, family, k, tp, flags, **variables):
         assert sorted(set(cards)) == list(range(2 * tp)) and (variables or len(cards) == 2 * tp)
 
 
+@pytest.mark.parametrize(
+    "tp", [pytest.param(1, marks=slow_except_on("npu-sim")), pytest.param(2, marks=slow)]
+)
+def test_ranks_that_share_experts_adapt_k_together(zoo, tmp_path, tp):
+    target, spec = with_good_drafter(zoo, "deepseek", 3)
+    flags = [*flags_for(target, spec), *DP, *EP, "--tensor-parallel-size", tp]
+    flags += ["--additional-config", '{"npu_spec": {"adaptive": true}}']
+    prompts, lengths, ranks = prompts_of(5, 3, 90, 20), [60, 60, 30, 40], [1, 0, 1, 1]
+    with serve(tmp_path, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+        replies = [complete(server, prompts[0], lengths[0], ranks[0])]  # beside an idle rank
+        with ThreadPoolExecutor(3) as pool:
+            replies += pool.map(partial(complete, server), prompts[1:], lengths[1:], ranks[1:])
+        replies.append(complete(server, prompts[1], 60, 0))
+        stats = graph_stats(server)[0]
+        accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+    assert_greedy(target, [*prompts, prompts[1]], [x.choices[0].token_ids for x in replies])
+    assert len(stats["steps_by_k"]) >= 3 and min(accepted) > 0 and stats["replays"] > 10
+
+
 @slow
 def test_a_block_head_under_data_parallelism(zoo, tmp_path):
     target = zoo.target("qwen3_moe", num_hidden_layers=3)
     learnt, (other,) = prompt_without_ties(target), prompts_of(70)
     head = block_heads.z_lab(zoo, target, lesson=(learnt, 24, 3))
     flags = [*flags_for(target, drafted_by(head, 3, "dflash")), *DP, *EP]
-    flags += ["--per-request-spec-decode-metrics", "detailed"]
+    flags += ["--per-request-spec-decode-metrics", "detailed", *DRAFTER_ALONE]
     prompts, ranks = [learnt, other, learnt], [0, 0, 1]
     with serve(tmp_path, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
         replies = [complete(server, learnt, 24, 0)]  # beside an idle rank

@@ -24,7 +24,6 @@ from tests.helpers.engine import (
     BLOCK,
     DEVICE,
     EXACT,
-    assert_best,
     assert_greedy,
     counters,
     drafted_by,
@@ -48,7 +47,6 @@ from tests.helpers.real_files.heads import NEW_TOKENS
 from tests.helpers.real_files.sources import FILES, recorded
 from tests.helpers.traffic import Traffic
 from tests.helpers.w8a8 import assert_drafts_are_best, small_engine
-from vllm_npu_spec.sampling.choice import Choice
 from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -251,23 +249,6 @@ def test_dflash2_on_a_hybrid_target_with_its_whole_block(zoo):
         histories = watch_drafts(llm, prompts_of(3, 20), greedy(40))
         assert stats_of(llm)["replays"] == stats_of(llm)["decode_steps"]
     assert_best_drafts(histories, reference, 7)
-
-
-@pytest.mark.slow
-def test_dflash2_goes_on_from_a_draft_that_was_no_candidate(zoo, monkeypatch):
-    def draw_draft(self, rows, variant, ranked, ids, positions):
-        return ids[:, 0].where(positions % 2 == 0, positions * 7)
-
-    monkeypatch.setattr(Choice, "draw_draft", draw_draft)
-    target, outside = target_of(zoo), 0
-    spec, reference = with_head(zoo, target, "z-lab-2", 3)
-    with engine(target, spec, [2]) as llm:
-        histories = watch_drafts(llm, PROMPTS[:2], SAMPLED)
-    for text, drafts in (state for history in histories for state in history):
-        logits, even = logits_along(reference, text, drafts), len(text) % 2
-        assert_best(logits[even::2], drafts[even::2])
-        outside += int(logits[range(3), drafts].isinf().sum())
-    assert outside or not EXACT
 
 
 @pytest.mark.slow

@@ -61,6 +61,7 @@ DRAFTERS = {
     "mtp": with_mtp,
     "draft_model": with_model,
     "dflash": partial(with_head, "dflash", block_heads.z_lab),
+    "dflash2": partial(with_head, "dflash", block_heads.z_lab_2),
     "dspark": partial(with_head, "dspark", block_heads.deepspec),
 }
 # With so few words a text repeats itself, but not always. One is outside the Eagle3 head's.
@@ -74,8 +75,9 @@ def repeating(max_tokens, **options):
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_mixed_drafts_equal_the_reference(zoo, name):
     target, spec, drafter = DRAFTERS[name](zoo)
-    prompts = [WORDS * 3, *prompts_of(1, 20)]
-    options = [repeating(99), repeating(99), repeating(99, temperature=1.5, seed=3)]
+    prompts = [WORDS * 3, *prompts_of(1, 20, 5)]
+    options = [repeating(99), repeating(99, frequency_penalty=1)]
+    options += [repeating(99, temperature=heat, seed=3) for heat in (1, 2)]
     reference, texts, gains, copied = LookupReference(), {}, set(), 0
     with engine(target, spec, [4], async_scheduling=False) as llm:
         for request in zip(prompts, options, strict=True):
@@ -149,6 +151,7 @@ def test_copies_survive_overlap_preemption_and_riding_prompts(zoo):
     with engine(target, spec, [2, 8], **limits) as llm:
         generate(llm, prompts, repeating(24))
         assert next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+        generate(llm, prompts[3:], repeating(24))
         assert stats_of(llm)["prefill_replays"] and stats_of(llm)["copied"] > 10
         assert_acceptance_is_due(llm.steps, drafter)
 

@@ -64,6 +64,8 @@ class Eagle(Head):
 
 
 class Eagle3(Head):
+    window = None
+
     def __init__(self, hidden, aux_layers, own_embedding, norm_before_residual, family="llama"):
         super().__init__()
         self.aux_layers, self.norm_before_residual = aux_layers, norm_before_residual
@@ -91,7 +93,8 @@ class Eagle3(Head):
         embeds = layer.input_layernorm(self.embed(target, tokens))
         normed, length = layer.hidden_norm(features), tokens.shape[1]
         rope = self.body.rotary_emb(features, torch.arange(length)[None])
-        mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
+        mask = torch.full((1, 1, length, length), -torch.inf)
+        mask = mask.triu(1) + mask.tril(-(self.window or length))
         attended, _ = layer.self_attn(torch.cat([embeds, normed], -1), rope, mask)
         hidden = attended + (normed if self.norm_before_residual else features)
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))

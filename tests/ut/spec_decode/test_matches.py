@@ -5,7 +5,7 @@ import pytest
 import torch
 from vllm import SamplingParams
 
-from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.devices.cpu.device import CpuDevice
 from vllm_npu_spec.spec_decode.lookup import NGRAMS
 from vllm_npu_spec.spec_decode.matches import Matches
 from vllm_npu_spec.state.rows import Rows
@@ -15,7 +15,9 @@ K = 3
 
 def follow(text, prompt_len, max_len):
     """The copies that are offered while the text grows by K + 1 tokens a step."""
-    rows = Rows(get_device(), 1, max_len, K)
+    device = CpuDevice()
+    device.open(0)
+    rows = Rows(device, 1, max_len, K)
     matches = Matches(rows, NGRAMS)
     matches.admit(rows.admit(SamplingParams(), text[:prompt_len].tolist(), prompt_len, 0))
     for last in range(prompt_len, len(text) - K, K + 1):
