@@ -55,9 +55,7 @@ class Contests:
         self._follows = follows & keeps
         drafts = torch.where(self._follows, copy, own)
         self._follows = self._follows[:, -1:]
-        record = torch.cat(
-            [features, score[..., None], pair.float()], -1
-        )  # which holds ids exactly
+        record = torch.cat([features, score[..., None], pair.float()], -1)  # Ids stay exact.
         self.records.append(record * follows[..., None])
         return drafts.flatten()
 

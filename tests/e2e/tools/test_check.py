@@ -132,7 +132,7 @@ def test_the_half_precision_margins_let_no_wrong_kernel_through():
     only = "--only", "attention", "eager", "graph"
     _, rows, _ = simulated(*only, NPU_SIM_FAULT=f"{ATTENTION}:wrong", NPU_SIM_SHARED_BLOCKS="1")
     probed = {p.name for p in PROBES if {p.group, p.name} & set(only)}
-    assert set(not_passed(rows)) == probed - {"sparse_mla"}
+    assert set(not_passed(rows)) == probed
     assert "below transformers' best" in rows["graph"]["detail"]
 
 
@@ -150,7 +150,8 @@ def test_one_key_too_many_is_caught(tmp_path):
     variables = with_sabotage(tmp_path, "vllm_npu_spec.devices.ascend.attention", source)
     _, rows, _ = check("--only", "attention", **variables, NPU_SIM_SHARED_BLOCKS="1")
     with_slack = "slack_rows", "slack_window", "slack_mla", "long_mask", "mla_lse", "event_order"
-    assert set(not_passed(rows)) == set(with_slack)
+    # The ways without task updates take slack rows in their eager steps.
+    assert set(not_passed(rows)) == {*with_slack, "masked_attention", "sparse_mla"}
 
 
 @pytest.mark.slow
