@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from tests.helpers.models.targets import VOCAB
 from vllm_npu_spec.spec_decode.lookup import NGRAMS, RIVALS, SCORE
 from vllm_npu_spec.spec_decode.matches import DEPTH
 
@@ -52,7 +53,7 @@ class LookupReference:
     """The contests and their learning, one token at a time."""
 
     def __init__(self):
-        self.weights, self.seen = torch.zeros(2, 7), [0, 0]
+        self.weights, self.seen = torch.zeros(2, 8), [0, 0]
         self.distances, self.open = {}, {}
 
     def learn(self, texts):
@@ -79,6 +80,7 @@ class LookupReference:
                 belief = dict(zip(best.indices.tolist(), best.values.softmax(0), strict=True))
                 in_own, in_copy, run = belief.get(own, 0), belief.get(copy, 0), length + place
                 of_match = [2 / run, math.log(run), source < prompt_len, source >= prompt_len]
+                of_match.append(4 * math.sqrt(copy / VOCAB))
                 features = torch.tensor([*of_match, 2 * in_own, 2 - 2 * in_own, 4 * in_copy])
                 score = features @ self.weights[kind]
                 self.open[name].append((len(text) + place, kind, features, score, own, copy))

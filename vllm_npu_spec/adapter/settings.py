@@ -28,7 +28,7 @@ class Settings:
         given = _additional(config).get(KEY) or {}
         if not isinstance(given, dict):
             raise ValueError(f'{KEY} must be an object, such as {{"{KEY}": {{"adaptive": true}}}}.')
-        known, values = [field.name for field in fields(cls)], {}
+        known, values = [field.name for field in fields(cls)], dict[str, Any]()
         for name, value in given.items():
             key = str(name).strip().lower()
             if key not in known:

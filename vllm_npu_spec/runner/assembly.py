@@ -86,13 +86,14 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Models]:
     models.packer.pack(layer for model in models.modules for layer in model.modules())
 
     synthetic = spec and spec.rejection_sample_method == "synthetic"
+    vocab = config.model_config.get_vocab_size()
     step = Step(
         rows=rows,
         cache=_cache_for(models.modules, config, rows),
         target=Forward(models.target, "target", config, rows),
         sampler=Sampler(device, config, rows.padding + 1),
         proposer=models.proposer,
-        lookup=Lookup(rows) if Decisions.of(config).lookup else None,
+        lookup=Lookup(rows, vocab) if Decisions.of(config).lookup else None,
         synthetic=SyntheticAcceptance(device, spec) if synthetic else None,
         counts_nans=envs.VLLM_COMPUTE_NANS_IN_LOGITS,  # VLLM_RAISE_ON_LOGIT_NANS sets it too
     )

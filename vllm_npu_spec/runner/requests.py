@@ -43,8 +43,10 @@ class Requests(dict[str, Request]):
         step.cache.tables.clear(request.row)
         step.target.state.clear_row(request.row)
         self.variants[name] = step.sampler.admit(request)
-        for part in filter(None, (step.proposer, step.lookup)):
-            part.admit(request)
+        if step.proposer:
+            step.proposer.admit(request)
+        if step.lookup:
+            step.lookup.admit(request)
         if PromptLogprobs.wanted(request):
             self.prompt_logprobs[name] = PromptLogprobs(step.rows.device, step, request)
 

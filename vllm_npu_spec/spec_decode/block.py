@@ -137,5 +137,6 @@ class BlockProposer(Proposer):
         best = best_tokens(logits, model.lm_head, model.num_candidates)
         columns = model.candidates(hidden, *best, positions.shape[1])
         for candidates, at in zip(columns, positions.unbind(1), strict=True):
-            tokens.append(drafting.pick_among(*model.rank(candidates, tokens[-1]), at))
+            ranked, ids = model.rank(candidates, tokens[-1])
+            tokens.append(drafting.pick_among(ranked, ids, at))
         return tokens[1:]

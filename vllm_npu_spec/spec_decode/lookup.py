@@ -15,9 +15,10 @@ from vllm_npu_spec.state.rows import Request, Rows
 NGRAMS = 1, 2, 4
 RIVALS = 8  # the drafter's best tokens, over which its probabilities are taken
 # Of the match: that it is short, that it is long, that it is in the prompt, and that it is not.
+# Of the copy: how rare a token it is, going by its id. Drafters know the rare ones least.
 # Of the drafter: its belief in its own token, its doubt in that, and its belief in the copy.
 # None is negative, and the weights start at 0. So a drafter that is never wrong is never overruled.
-FEATURES = 7
+FEATURES = 8
 SCORE, OWN, COPY = range(FEATURES, FEATURES + 3)  # in a contest's record, after the features
 # A step of learning shrinks with the contests seen, up to so many. Then it follows the traffic.
 MEMORY = 1000
@@ -26,12 +27,14 @@ MEMORY = 1000
 class Contests:
     """Those of one step. They go on while a request's drafts follow its match."""
 
-    def __init__(self, match: Match, prompt_len: Tensor, weights: Tensor) -> None:
+    def __init__(self, match: Match, prompt_len: Tensor, weights: Tensor, vocab: int) -> None:
         self._copies, self._weights = match.tokens, weights[:, None]
         ahead = torch.arange(match.tokens.shape[1], device=weights.device)
         length = (match.length[:, None] + ahead).clamp(min=1).float()
         in_prompt = (match.positions < prompt_len[:, None]).float()
-        self._of_match = torch.stack([2 / length, length.log(), in_prompt, 1 - in_prompt], -1)
+        rarity = (match.tokens * (16 / vocab)).sqrt()
+        of_match = [2 / length, length.log(), in_prompt, 1 - in_prompt, rarity]
+        self._of_match = torch.stack(of_match, -1)
         self._follows = match.length[:, None] > 0
         self._done = 0
         self.records: list[Tensor] = []  # [B, n, F + 3] each
@@ -61,9 +64,9 @@ class Contests:
 
 
 class Lookup:
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, vocab: int) -> None:
         self.rows, self.matches, device = rows, Matches(rows, NGRAMS), rows.device
-        count = len(rows.tokens)
+        self.vocab, count = vocab, len(rows.tokens)
         # Greedy requests and those that sample have their own weights. [R, 2]: which a row is.
         self._kinds = device.zeros((count, 2), torch.float32)
         self.weights = device.zeros((2, FEATURES), torch.float32)
@@ -82,7 +85,7 @@ class Lookup:
         if not k:
             return None
         weights = (self._kinds.index_select(0, rows)[..., None] * self.weights).sum(1)
-        return Contests(match, self.rows.prefill_len.index_select(0, rows), weights)
+        return Contests(match, self.rows.prefill_len.index_select(0, rows), weights, self.vocab)
 
     def end(self, rows: Tensor, contests: Contests) -> None:
         records = torch.cat(contests.records, 1).nan_to_num(0, 0, 0)  # from a drafter's overflow

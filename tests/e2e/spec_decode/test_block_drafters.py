@@ -24,6 +24,7 @@ from tests.helpers.engine import (
     BLOCK,
     DEVICE,
     EXACT,
+    NO_LOOKUP,
     assert_greedy,
     counters,
     drafted_by,
@@ -304,7 +305,7 @@ def test_a_mask_embedding_in_a_file_of_its_own(zoo):
 def test_a_head_that_speculators_saved(name):
     """As in `vllm serve HEAD`: the head names its target, its method and its K."""
     sizes = {"compilation_config": {"cudagraph_capture_sizes": [4]}}
-    with small_engine(Checkpoint(str(FILES / name), None), **sizes) as llm:
+    with small_engine(Checkpoint(str(FILES / name), None), **sizes, **NO_LOOKUP) as llm:
         for request in recorded(name)["requests"]:
             prompt, token = request["prompt"], request["token"]
             (history,) = watch_drafts(llm, [prompt], greedy(NEW_TOKENS, allowed_token_ids=[token]))
