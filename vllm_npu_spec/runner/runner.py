@@ -146,7 +146,7 @@ class Runner:
     ) -> None:
         self._copied += copied
         if self._watch:
-            self._watch.observe(verified, accepted)
+            self._watch.observe(verified, accepted, copied)
         if adaptive := self.planner.adaptive:
             rows = [request.row for request in plan.requests.values()]
             adaptive.acceptance.observe(rows[: len(verified)], verified, accepted)

@@ -13,15 +13,16 @@ class AcceptanceWatch:
         self._proposals = self._hits = 0
         self._warned = False
 
-    def observe(self, verified: np.ndarray, accepted: np.ndarray) -> None:
+    def observe(self, verified: np.ndarray, accepted: np.ndarray, copied: int) -> None:
+        """Copies do not count, or lookup would hide the fault."""
         self._proposals += int(np.count_nonzero(verified))
-        self._hits += int(np.count_nonzero(accepted))
+        self._hits += int(accepted.sum()) - copied
         if self._proposals < WINDOW:
             return
         if self._hits < NEAR_ZERO * self._proposals and not self._warned:
             self._warned = True
             logger.warning(
-                "The first draft was accepted in only %d of the last %d proposals, so drafting "
+                "Only %d of the drafter's own drafts were accepted in the last %d proposals, so it "
                 "slows this server down. Likely causes: a drafter made for another target or "
                 "fine-tune, wrong Eagle3 layer ids, prompts without the chat template, or a very "
                 "high temperature. npu_spec.adaptive stops drafting while it does not pay.",

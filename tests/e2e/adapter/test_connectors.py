@@ -33,6 +33,7 @@ from tests.helpers.engine import (
     BLOCK,
     DEVICE,
     EXACT,
+    NO_LOOKUP,
     assert_greedy,
     drafted_by,
     engine,
@@ -74,11 +75,11 @@ def test_two_servers_equal_one(zoo, family):
     target, spec = with_good_drafter(zoo, family, 3)
     sampled = SamplingParams(temperature=0.8, top_p=0.9, seed=5, max_tokens=24, ignore_eos=True)
     prompts, params = [*PROMPTS, *prompts_of(40, seed=1)], [greedy(24)] * len(PROMPTS) + [sampled]
-    with engine(target, spec, [8]) as single:
+    with engine(target, spec, [8], **NO_LOOKUP) as single:
         expected = generate(single, prompts, params)
     with (
         side(target, with_k(spec, 1), "kv_producer", max_num_batched_tokens=96) as prefiller,
-        side(target, spec, "kv_consumer") as decoder,
+        side(target, spec, "kv_consumer", **NO_LOOKUP) as decoder,
     ):
         outputs = disaggregate(prefiller, decoder, prompts, params)
         assert_only_replays(stats_of(decoder.llm))

@@ -81,7 +81,8 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
                     checked += 1
             if rides < (rides := stats_of(llm)["prefill_replays"]):
                 for name, (text, drafts) in read_rows(worker).items():
-                    if drafts := drafts[: max(0, MAX_LEN - len(text))]:
+                    del drafts[max(0, MAX_LEN - len(text)) :]
+                    if drafts:
                         assert_drafts_are_drawn(
                             text, drafts, drafter, worker.runner.requests[name].sampling_params
                         )

@@ -10,6 +10,7 @@ from tests.helpers.drafts import assert_best_drafts, submit, watch_drafts
 from tests.helpers.engine import (
     BLOCK,
     EXACT,
+    NO_LOOKUP,
     assert_all_accepted,
     assert_greedy,
     counters,
@@ -77,7 +78,7 @@ def test_warm_drafts_equal_cold_drafts(zoo):
     head, (text,) = heads.original_eagle(zoo, target), prompts_of(2 * BLOCK + 1)
     prompts = [text[: blocks * BLOCK + extra] for blocks in (1, 2) for extra in (-1, 0, 1)]
     prompts += [[*text[:BLOCK], (text[BLOCK] + 1) % 256, 7, 8]]
-    with engine(target, drafted_by(head, 3, "eagle"), batch_sizes=[1]) as llm:
+    with engine(target, drafted_by(head, 3, "eagle"), batch_sizes=[1], **NO_LOOKUP) as llm:
         for prompt in prompts:
             llm.reset_prefix_cache()
             cold = watch_drafts(llm, [prompt], greedy(4))
@@ -166,5 +167,6 @@ def test_ngram_drafts(zoo):
 def test_near_zero_acceptance_is_reported_once(zoo, plugin_log):
     spec = drafted_by(zoo.target(seed=9), 1)
     with engine(zoo.target(), spec, batch_sizes=[32], max_num_seqs=32) as llm:
-        generate(llm, prompts_of(*[3] * 32), greedy(22))
+        generate(llm, prompts_of(*[3] * 32), greedy(30))
+        assert stats_of(llm)["copied"] > 30  # which must not hide it
     assert len({record for record in plugin_log.records if "Likely causes" in record.msg}) == 1
