@@ -51,7 +51,8 @@ def assert_serves(target, spec, drafter, first=PROMPTS[0]):
 def test_families(zoo, family):
     changes = {"index_topk": ALL_KEYS} if family == "glm5" else {}  # for a card's half precision
     target, spec = with_good_drafter(zoo, family, K, **changes)
-    assert_serves(target, spec, good_drafter_logits(zoo, family, **changes))
+    # The trained hybrid has learnt only texts that grow from one token.
+    assert_serves(target, spec, good_drafter_logits(zoo, family, **changes), *prompts_of(1))
 
 
 @pytest.mark.parametrize(

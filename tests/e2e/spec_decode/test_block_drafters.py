@@ -147,7 +147,7 @@ def test_a_trained_head_is_accepted_in_one_replay_that_reads_nothing(zoo, monkey
     prompt = prompt_without_ties(target)
     length = (k + 1) * (k + 2) // 2 + k + 2  # for one step with each accepted count, and another
     spec, reference = with_head(zoo, target, name, k, lesson=(prompt, length, k))
-    with engine(target, spec, [1]) as llm:
+    with engine(target, spec, [1], **NO_LOOKUP) as llm:  # Its lesson sets the accepted counts.
         assert_drafts_match(watch_drafts(llm, [prompt], greedy(length)), reference, k)
         traffic = Traffic(worker_of(llm), monkeypatch)
         assert_greedy(target, [prompt], generate(llm, [prompt], greedy(length)))

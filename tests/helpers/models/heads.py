@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoModel
 
-from tests.helpers.models.targets import EOS, MLA, VOCAB, make_config, randomise
+from tests.helpers.models.targets import EOS, MAX_POSITIONS, MLA, VOCAB, make_config, randomise
 from tests.helpers.models.zoo import Checkpoint
 
 DRAFT_VOCAB = 100
@@ -118,6 +118,7 @@ def layer_config(**more):
         "hidden_act": "silu",
         "hidden_size": 128,
         "intermediate_size": 192,
+        "max_position_embeddings": MAX_POSITIONS,
         "num_hidden_layers": 1,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
