@@ -9,6 +9,7 @@ out=${OUT:-build/bench}
 small=HuggingFaceTB/SmolLM2-135M-Instruct
 large=HuggingFaceTB/SmolLM2-1.7B-Instruct
 head=examples/smollm2-135m-eagle3
+copying=(--prompts $head/copy_prompts.json --rounds 24)
 spec() { echo "{\"method\": \"$1\", \"model\": \"$2\", \"num_speculative_tokens\": 3}"; }
 bench() { vllm-npu-spec bench --output "$out/$1" "${@:2}"; }
 pair() {
@@ -30,7 +31,8 @@ llama() (
     pair "$1" --ways replay --server "$1=http://127.0.0.1:18080"
 )
 
-parts="pair wrong-pair transformers llama.cpp llama.cpp-draft demo eager wrong-demo sampled scaling host"
+parts="pair wrong-pair transformers llama.cpp llama.cpp-draft demo copying adaptive eager"
+parts+=" wrong-demo sampled scaling host"
 mkdir -p "$out"
 for part in ${*:-$parts}; do
     case $part in
@@ -45,7 +47,12 @@ for part in ${*:-$parts}; do
         llama llama.cpp-draft -md "$DRAFT_GGUF" --spec-type draft-simple \
             --spec-draft-n-max 3 --spec-draft-p-min 0
         ;;
-    demo) demo demo --k 2 3 ;;
+    demo) demo demo --ways plain replay no-lookup ;;
+    copying) demo copying --ways plain replay no-lookup "${copying[@]}" ;;
+    adaptive)
+        demo adaptive-chat --ways plain replay adaptive --k 7
+        demo adaptive-copying --ways plain replay adaptive --k 7 "${copying[@]}"
+        ;;
     eager) demo eager ;;
     sampled) demo sampled --ways plain replay --temperature 1 ;;
     wrong-pair) pair wrong-pair --ways plain adaptive --synthetic 1 ;;

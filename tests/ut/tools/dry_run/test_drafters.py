@@ -22,3 +22,16 @@ def test_minimax_m2_in_w8a8_with_eagle3():
     report = run("--layers 3", line)
     assert launches_of(report["decode"], "npu_grouped_matmul_swiglu_quant_v2") == 3
     assert report["decode"]["off_ai_cores"] == report["prefill"]["off_ai_cores"] == []
+
+
+def test_lookup_costs_the_same_under_any_limit():
+    def cost(limit):
+        line = [*LINES["Qwen3-8B"], "--max-model-len", limit, "--max-num-batched-tokens", "256"]
+        decode = run("--layers 3 --context 8", line)["decode"]
+        files = ("spec_decode/lookup.py", "spec_decode/matches.py", "ops/flat.py")
+        rows = [row for row in decode["by_line"] if row["line"].startswith(files)]
+        assert decode["off_ai_cores"] == []
+        return sum(row["launches"] for row in rows), sum(row["bytes"] for row in rows)
+
+    launches, moved = cost("256")
+    assert (launches, moved) == cost("40960") and 100 < launches < 200
