@@ -15,6 +15,7 @@ from vllm_npu_spec.tools.sim.kernels.registry import (
     require_contiguous,
     require_floats,
 )
+from vllm_npu_spec.tools.sim.state import STATE
 
 
 def _top(scores: Tensor, k: int) -> Tensor:
@@ -306,7 +307,8 @@ def token_unpermute(
     # The documentation forbids any repeat. vllm-ascend repeats one, with weight zero, for the
     # experts of other ranks.
     weighted = sorted_indices[probs.flatten() != 0]
-    require(len(weighted.unique()) == len(weighted), "indices that carry weight must be unique")
+    is_unique = STATE.capture or len(weighted.unique()) == len(weighted)  # A capture has no values.
+    require(is_unique, "indices that carry weight must be unique")
     picked = permuted_tokens[sorted_indices].float().unflatten(0, probs.shape)
     picked.masked_fill_(probs[..., None] == 0, 0)
     return (picked * probs[..., None]).sum(1).to(permuted_tokens.dtype)
