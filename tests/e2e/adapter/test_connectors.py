@@ -326,6 +326,8 @@ def test_wrong_parameters_on_first_contact_affect_only_their_request(zoo, dead_p
             prompts = prompts_of(9, 9, 9, seed=seed)
             with side(target, None, "kv_consumer", **small) as decoder:
                 bad, beside, later = map(prefiller.prefill, prompts)
+                for good in (beside, later):  # Or the decoder would report the prefiller's count.
+                    good.pop("remote_prefill_cached_tokens", None)
                 transfers, params = [bad | spoil(bad), beside], [greedy(4)] * 2
                 names = set(map(decoder.submit, prompts, transfers, params))
                 step_until(partial(names.issubset, decoder.results), prefiller, decoder)
@@ -370,7 +372,6 @@ def test_servers_that_disagree_transfer_nothing(zoo, vllm_log):
     cases = [
         (target, None, {}, "drafter=draft_model-"),
         (target, drafted_by(other, 2), {}, "drafter=draft_model-"),
-        (target, spec, {"additional_config": {"npu_spec": {"fused": False}}}, "fused=True"),
         (Checkpoint(target.path, other.module), spec, {}, "model="),
     ]
     with side(target, spec, "kv_producer", enforce_eager=True) as prefiller:
@@ -385,6 +386,20 @@ def test_servers_that_disagree_transfer_nothing(zoo, vllm_log):
                 assert (list(output.token_ids), output.finish_reason) == ([], "error")
                 assert "both servers need" in vllm_log.text and term in vllm_log.text
                 assert_blocks_return(decoder)
+
+
+@slow
+@pytest.mark.skipif(DEVICE != "npu-sim", reason="only Ascend has two layouts of MLA's cache")
+def test_servers_that_store_latents_differently_transfer_nothing(zoo, vllm_log):
+    target, (prompt,) = zoo.target("deepseek"), prompts_of(20)
+    plain = {"additional_config": {"npu_spec": {"fused": False}}}
+    with (
+        side(target, None, "kv_producer", enforce_eager=True) as prefiller,
+        side(target, None, "kv_consumer", enforce_eager=True, **plain) as decoder,
+    ):
+        output = decoder.decode(prompt, prefiller.prefill(prompt), prefiller)
+    assert (list(output.token_ids), output.finish_reason) == ([], "error")
+    assert "latents=" in vllm_log.text
 
 
 @on_nixl
