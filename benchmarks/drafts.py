@@ -75,7 +75,7 @@ def noise() -> Iterator[str]:
 
 def head() -> Iterator[str]:
     """The demo head alone, on kinds of text that it was not trained on."""
-    with start(SMALL, lookup=False) as llm:
+    with start(SMALL, lookup=False, draft_window=0) as llm:
         for kind, texts in ({"English": CHAT[:4]} | RANGE).items():
             lengths = sorted(map(len, chat_prompts(SMALL, texts)))
             yield f"{kind}, {lengths[0]} to {lengths[-1]} tokens: {tokens_a_step(llm, texts):.2f}"
