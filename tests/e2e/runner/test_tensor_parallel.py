@@ -46,7 +46,7 @@ def block_bytes(worker):
 def serve_mtp(zoo, family, **options):
     """Return the draft counters, the steps, and one rank's cache bytes for each token."""
     target, spec = with_good_drafter(zoo, family, 3)
-    with engine(target, spec, **OPTIONS, **options, **({} if EXACT else NO_LOOKUP)) as llm:
+    with engine(target, spec, **OPTIONS, **options, **NO_LOOKUP) as llm:
         for _ in ("cold", "warm"):
             assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(24)))
         for stats in llm.collective_rpc("graph_stats"):
