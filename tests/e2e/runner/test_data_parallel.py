@@ -253,6 +253,7 @@ def ray_cluster(tmp_path):
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", *cards]
     command += ["--node-ip-address", "127.0.0.1", "--port", str(port), "--num-cpus", "1"]
     command += ["--include-dashboard", "false", "--object-store-memory", str(200 << 20)]
+    command += ["--min-worker-port", "0", "--max-worker-port", "0"]  # Its range may hold `port`.
     with process_group(command, env, tmp_path / "ray.log"):
         yield env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
 
