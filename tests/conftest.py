@@ -111,25 +111,26 @@ def fresh_routing_logs(routing_logs):
         log.unlink()
 
 
-@pytest.fixture
-def vllm_log(caplog):
-    logger = logging.getLogger("vllm")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
-
-
-@pytest.fixture
-def plugin_log(caplog):
+def listening(caplog, name):
     """vLLM's loggers do not reach the root logger, where pytest listens."""
     from vllm.config.logging import LoggingConfig
     from vllm.logger import configure_logging_if_needed
 
     configure_logging_if_needed(LoggingConfig())  # Or the first engine does, and drops the handler.
-    logger = logging.getLogger("vllm.npu_spec")
+    logger = logging.getLogger(name)
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def vllm_log(caplog):
+    yield from listening(caplog, "vllm")
+
+
+@pytest.fixture
+def plugin_log(caplog):
+    yield from listening(caplog, "vllm.npu_spec")
 
 
 @pytest.fixture
