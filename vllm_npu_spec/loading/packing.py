@@ -58,11 +58,15 @@ def fuse_norms(kernels: Kernels, layer: VllmModule) -> None:
 
 
 def join_indexer_inputs(indexer: VllmModule) -> None:
-    """vLLM has joined the weights of these two layers, but not a smoothed checkpoint's biases."""
-    parts = indexer.wk, indexer.weights_proj
+    """vLLM has joined the weights of these two layers, but not a smoothed checkpoint's biases.
+
+    Its joined weight is no parameter, so it would be neither packed nor reloaded.
+    """
+    parts, joined = (indexer.wk, indexer.weights_proj), indexer.wk_weights_proj
+    joined.weight = nn.Parameter(joined.weight.to(indexer.wk.weight.device), requires_grad=False)
     if any(part.bias is not None for part in parts):
         biases = [p.weight.new_zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
-        indexer.wk_weights_proj.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
+        joined.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
     for part in parts:
         release(part)
 

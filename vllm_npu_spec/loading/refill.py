@@ -77,6 +77,12 @@ def _refill_layer(own: VllmModule, new: VllmModule) -> bool:
     for name, weight in own.named_parameters(recurse=False):
         if weight.numel():
             weight.copy_(getattr(new, name))
+    # A model may keep a weight as a buffer, or derive one as it loads.
+    for name, value in (*new.named_buffers(recurse=False), *vars(new).items()):
+        held = getattr(own, name, None)
+        is_weight = isinstance(value, Tensor) and value.is_floating_point() and value.numel()
+        if is_weight and isinstance(held, Tensor) and held.shape == value.shape:
+            held.copy_(value)
     old, packed = getattr(own, "packed", None), getattr(new, "packed", None)
     if old and packed and old.fits(packed):
         old.refill(packed)

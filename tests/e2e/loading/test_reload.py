@@ -70,7 +70,7 @@ def test_a_head_that_shares_the_embedding_follows_its_target(zoo, family):
             assert_best_drafts(drafts, partial(head.module.drafts, new.module), 2)
 
 
-@pytest.mark.parametrize("family", ["deepseek", slow("glm5"), slow("glm4_moe")])
+@pytest.mark.parametrize("family", [slow("deepseek"), "glm5", slow("glm4_moe")])
 def test_an_mtp_module_is_reloaded_with_its_target(zoo, family):
     target, mtp = make_with_mtp(family)
     new = save_mtp(zoo, randomise(target, 1), randomise(mtp, 2))
