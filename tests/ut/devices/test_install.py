@@ -98,8 +98,8 @@ FAULTS = {
         "uninstall torch-npu",
     ),
     "another vLLM": (
-        lambda folder: distribution(folder, "vllm", "0.36.0"),
-        "vLLM 0.36.0 is installed",
+        lambda folder: distribution(folder, "vllm", "0.35.0"),
+        "vLLM 0.35.0 is installed",
         "Install vllm==0.36.0",
     ),
     "task queue": (
