@@ -4,6 +4,7 @@ import pytest
 
 from tests.helpers.engine import (
     DEVICE,
+    NO_LOOKUP,
     assert_greedy,
     engine,
     generate,
@@ -78,7 +79,7 @@ def test_operators_that_hang_are_missing_or_are_wrong(zoo, monkeypatch):
 @slow
 def test_a_fault_on_one_rank_moves_all(zoo, monkeypatch):
     monkeypatch.setenv("NPU_SIM_FAULT", "npu_interleave_rope:wrong@1")
-    first, second = serve(zoo, "deepseek", tensor_parallel_size=2)
+    first, second = serve(zoo, "deepseek", tensor_parallel_size=2, **NO_LOOKUP)
     assert first == second and (first["latents"], first["route"]) == ("torch", "npu")
     assert [*dropped()] == [("latents", "npu")] and "rank 1" in dropped()["latents", "npu"]
 
