@@ -99,7 +99,9 @@ def lookup() -> Iterator[str]:
 
 
 def strong() -> Iterator[str]:
-    yield from with_and_without(LARGE, 3, [0, 1], slice(None, None, 3), 64)
+    for target in (MIDDLE, LARGE):
+        yield target
+        yield from with_and_without(target, 3, [0, 1], slice(None, None, 3), 64)
 
 
 def window() -> Iterator[str]:
