@@ -5,7 +5,8 @@ import math
 import torch
 
 from tests.helpers.models.targets import VOCAB
-from vllm_npu_spec.spec_decode.lookup import NGRAMS, RIVALS, SCORE
+from vllm_npu_spec.ops.lookup import RIVALS, SCORE
+from vllm_npu_spec.spec_decode.lookup import NGRAMS
 from vllm_npu_spec.spec_decode.matches import DEPTH
 
 
@@ -19,7 +20,7 @@ class Drafts(list):
 
 
 def copied_places(records):
-    """From a row of `Lookup.records`."""
+    """From a row of `Trust.records`."""
     contests = enumerate(records[:, SCORE:].tolist())
     return {place: int(own) for place, (score, own, copy) in contests if score > 0 and own != copy}
 

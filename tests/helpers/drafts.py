@@ -30,7 +30,9 @@ def read_rows(worker):
             tokens = rows.tokens[request.row, : length + int(rows.drafted[request.row])].tolist()
             drafts = Drafts(tokens[length:])
             if lookup:
-                drafts.copied = copied_places(lookup.records[request.row, : len(drafts)].cpu())
+                drafts.copied = copied_places(
+                    lookup.trust.records[request.row, : len(drafts)].cpu()
+                )
             found[name] = tokens[:length], drafts
     return found
 

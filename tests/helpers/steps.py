@@ -28,7 +28,7 @@ def record_contests(llm):
 
     def listen(*args):
         rows = {name: request.row for name, request in runner.requests.items()}
-        records = runner.step.lookup.records.clone()
+        records = runner.step.lookup.trust.records.clone()
         launches.append(lambda: {name: records[row].cpu() for name, row in rows.items()})
         return launch(*args)
 

@@ -16,6 +16,7 @@ from vllm_npu_spec.ops import int8, reference, sampling
 from vllm_npu_spec.ops.block import BlockAttention, SplitBlock, UnmaskedBlock
 from vllm_npu_spec.ops.delta import DeltaRule
 from vllm_npu_spec.ops.int8 import Int8Weight, Quantized, StaticInput
+from vllm_npu_spec.ops.lookup import LookupKernels
 from vllm_npu_spec.ops.packed import Packed
 from vllm_npu_spec.ops.paged import Attended, PagedAttention, merge_pair
 from vllm_npu_spec.ops.sampling import DrawParams
@@ -73,6 +74,7 @@ class Latents:
 class Kernels:
     expert_group: Any = None  # the process group that `dispatch` has to itself
     ways = Ways()  # A device that has several sets its own.
+    lookup = LookupKernels()
     skips_rows = False  # `cutoffs` spends no time on a row that has no cut-off
 
     def plan_attention(self, span: Span, latent: bool = False) -> PagedAttention:

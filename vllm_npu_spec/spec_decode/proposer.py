@@ -11,7 +11,8 @@ from vllm.distributed import tensor_model_parallel_all_gather as all_gather
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.ops.graph_params import RoleParams
-from vllm_npu_spec.spec_decode.lookup import RIVALS, Contests
+from vllm_npu_spec.ops.lookup import RIVALS
+from vllm_npu_spec.spec_decode.lookup import Contests
 from vllm_npu_spec.state.batch import Batch
 from vllm_npu_spec.state.rows import Request, Rows
 

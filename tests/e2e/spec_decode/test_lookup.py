@@ -125,14 +125,14 @@ def test_a_drafter_that_is_right_is_never_overruled(zoo):
     with engine(target, drafted_by(target, K), [2]) as llm:
         generate(llm, prompts, greedy(60))
         assert_all_accepted(llm)
-        assert worker_of(llm).runner.step.lookup.weights[0].min() < 0  # There were contests.
+        assert worker_of(llm).runner.step.lookup.trust.weights[0].min() < 0  # There were contests.
 
 
 def test_a_cached_prompt_is_searched_and_the_rows_last_owner_is_not(zoo):
     target, spec, drafter = with_model(zoo)
     (prompt,), lookup_only = prompts_of(2 * BLOCK), 1e3
     with engine(target, spec, [1], max_num_seqs=1, max_model_len=2 * BLOCK + 40) as llm:
-        worker_of(llm).runner.step.lookup.weights.fill_(lookup_only)
+        worker_of(llm).runner.step.lookup.trust.weights.fill_(lookup_only)
         generate(llm, [prompt], greedy(1))
         forced = greedy(2, allowed_token_ids=[prompt[8]])
         ((_, drafts), *_), *_ = watch_drafts(llm, [prompt + prompt[4:8]], forced)
@@ -168,4 +168,4 @@ def test_ranks_copy_alike(zoo):
 
 
 def weights_of(worker):
-    return worker.runner.step.lookup.weights.tolist()
+    return worker.runner.step.lookup.trust.weights.tolist()

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.cpu import int8, rowwise, sampling
 from vllm_npu_spec.devices.cpu.attention import CpuAttention
+from vllm_npu_spec.devices.cpu.lookup import CpuLookup
 from vllm_npu_spec.devices.cpu.matmul import WeightMemory, pack_panels
 from vllm_npu_spec.devices.cpu.ops import as_op
 from vllm_npu_spec.devices.cpu.sparse import CpuSparse
@@ -32,6 +33,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 class CpuKernels(Kernels):
+    lookup = CpuLookup()
     skips_rows = True
     summarise = staticmethod(sampling.summarise_rows)
     int8_product = staticmethod(int8.product)

@@ -28,7 +28,7 @@ def test_lookup_costs_the_same_under_any_limit():
     def cost(limit):
         line = [*LINES["Qwen3-8B"], "--max-model-len", limit, "--max-num-batched-tokens", "256"]
         decode = run("--layers 3 --context 8", line)["decode"]
-        files = ("spec_decode/lookup.py", "spec_decode/matches.py", "ops/flat.py")
+        files = ("spec_decode/lookup.py", "ops/lookup.py", "ops/flat.py")
         rows = [row for row in decode["by_line"] if row["line"].startswith(files)]
         assert decode["off_ai_cores"] == []
         return sum(row["launches"] for row in rows), sum(row["bytes"] for row in rows)
