@@ -42,7 +42,11 @@ class NpuSpecPlatform(Platform):
             return
         from vllm_npu_spec.adapter.refusals.features import check_vllm_version
 
-        max_num_seqs_is_default.set(getattr(hook_caller(), "max_num_seqs", 0) is None)
+        args = hook_caller()
+        max_num_seqs_is_default.set(getattr(args, "max_num_seqs", 0) is None)
+        # vllm-ascend's launcher numbers a lone rank too, which vLLM has come to refuse.
+        if getattr(args, "data_parallel_rank", None) == 0 and args.data_parallel_size == 1:
+            args.data_parallel_rank = None
         check_requested()
         check_vllm_version()
         _device.load()
@@ -74,13 +78,13 @@ class NpuSpecPlatform(Platform):
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
-        """vLLM would take the plugin's variable for a misspelt one of its own."""
-        value = os.environ.pop(VARIABLE, None)
+        """vLLM would take our variable, and vllm-ascend's, for misspelt ones of its own."""
+        names = [name for name in os.environ if name == VARIABLE or name.startswith("VLLM_ASCEND_")]
+        hidden = {name: os.environ.pop(name) for name in names}
         try:
             super().validate_environ(hard_fail)
         finally:
-            if value is not None:
-                os.environ[VARIABLE] = value
+            os.environ.update(hidden)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

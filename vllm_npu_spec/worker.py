@@ -74,6 +74,8 @@ class Worker(WorkerBase):
             set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
             logical = self.local_rank
         index = current_platform.logical_device_id_to_visible_device_id(logical)
+        if Decisions.of(self.vllm_config).binds_cpus:
+            device.bind_cpus()
         device.open(index)
         self.device = device.torch_device
         register_with_vllm()
@@ -103,7 +105,7 @@ class Worker(WorkerBase):
         get_world_group().barrier()
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        return layer_configs(self.cache)
+        return layer_configs(self.cache, self.parallel_config.decode_context_parallel_size)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         """Nominal: the scheduler sees only block ids, and `Cache` lays out the memory."""

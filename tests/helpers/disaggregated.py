@@ -139,7 +139,7 @@ def side(target, spec, role, policy="fail", lease=10 * PATIENCE, answers_idle=Fa
         connector = kv_transfer_state._KV_CONNECTOR_AGENT
         kv_transfer_state._KV_CONNECTOR_AGENT = None
         try:
-            yield Side(llm, config["engine_id"], env)
+            yield Side(llm, options["kv_transfer_config"].get("engine_id"), env)
         finally:
             kv_transfer_state._KV_CONNECTOR_AGENT = connector
 

@@ -1,4 +1,4 @@
-"""Two facts that vLLM has at hand when it calls a platform's hook, and does not pass."""
+"""Facts that vLLM has at hand when it calls a platform's hook, and does not pass."""
 
 import inspect
 from contextvars import ContextVar

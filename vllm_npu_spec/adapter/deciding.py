@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from vllm.config import VllmConfig
 
 from vllm_npu_spec.adapter.graph_sizes import captured_batch_sizes
-from vllm_npu_spec.adapter.settings import Settings, pinned_ways, proof_seconds
+from vllm_npu_spec.adapter.int8_cache import choose_int8_cache
+from vllm_npu_spec.adapter.settings import Settings, pinned_ways, proof_seconds, switch
+from vllm_npu_spec.adapter.vllm_ascend import BINDING, OVERLAP, log_settings
 from vllm_npu_spec.decisions import ATTRIBUTE, REREAD_TOKENS, Decisions
 from vllm_npu_spec.devices.interface import Device, ModelShape
 from vllm_npu_spec.log import logger
@@ -27,9 +29,10 @@ def decide(config: VllmConfig, device: Device) -> None:
     if lockstep and scheduler.async_scheduling_depth > 2:
         scheduler.async_scheduling_depth = 2
         logger.info("--async-scheduling-depth becomes 2: ranks that share experts step together.")
-    if scheduler.async_scheduling and (reason := _obstacle_to_overlap(config, device)):
-        scheduler.async_scheduling = False
-        logger.info("Async scheduling is off, as %s. A step is still one replay.", reason)
+    if obstacle := scheduler.async_scheduling and _obstacle_to_overlap(config, device):
+        logger.info("Each step waits for the one before, as %s. It is still one replay.", obstacle)
+    log_settings(config)
+    overlap = {True: "side_stream", False: "inline", None: ""}[switch(config, OVERLAP)]
     sizes = captured_batch_sizes(config)
     most_segments = max([scheduler.max_num_seqs, *sizes])
     reread = min(REREAD_TOKENS, max(sizes, default=0) * config.model_config.max_model_len)
@@ -38,15 +41,21 @@ def decide(config: VllmConfig, device: Device) -> None:
         adaptive=settings.adaptive,
         lookup=settings.lookup and bool(spec and proposer_of(method_of(spec)).has_model),
         draft_window=choose_window(config, settings.draft_window),
-        slack=_slack(config),
+        slack=0 if obstacle else _slack(config),
+        waits=bool(obstacle),
         graph_sizes=tuple(sizes),
         most_segments=most_segments,
         spare_blocks=device.spare_blocks(most_segments, reread // config.cache_config.block_size),
         grouping_len=_grouping_len(config),
+        snapshots=config.model_config.is_hybrid
+        and bool(config.cache_config.enable_prefix_caching or config.kv_transfer_config),
+        int8_cache=choose_int8_cache(config, settings),
+        binds_cpus=bool(switch(config, BINDING)),
         eager_drafter=bool(spec and spec.enforce_eager),
         lockstep=lockstep,
         fused=settings.fused,
         pinned_ways=pinned_ways(settings, device.offers),
+        preferred_ways=(("shared_experts", overlap),) if overlap else (),
         proof_seconds=proof_seconds(),
     )
     setattr(scheduler, ATTRIBUTE, decisions)

@@ -1,8 +1,4 @@
-"""The engine's settings for a model with recurrent state.
-
-Such a state stands for all tokens of one request so far. Unlike pages of keys, it cannot be
-shared with another request, or taken up at an earlier token.
-"""
+"""The engine's settings for a model with recurrent state."""
 
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
@@ -16,8 +12,6 @@ STATE_SHARE = 0.25  # of a card: the most that the states take under vLLM's defa
 def configure_recurrent(config: VllmConfig, bytes_per_row: int) -> None:
     cache = config.cache_config
     for feature, flag, is_set in (
-        # Connectors move only blocks, and would leave the state behind.
-        ("KV transfers", "--kv-transfer-config", config.kv_transfer_config is not None),
         ("ReplaySSM", "--use-replayssm", cache.use_replayssm),
         (
             "stochastic rounding",
@@ -30,10 +24,7 @@ def configure_recurrent(config: VllmConfig, bytes_per_row: int) -> None:
                 f"vllm-npu-spec does not support {feature} for a model with recurrent state, such "
                 f"as {config.model_config.model}. Start without {flag}."
             )
-    if cache.enable_prefix_caching:
-        cache.enable_prefix_caching = False
-        logger.info("Prefix caching is off: no recurrent state is kept for a prefix.")
-    cache.mamba_block_size = None  # vLLM accepts one only with prefix caching.
+    cache.mamba_block_size = None  # Snapshots lie at the edges of the cache's own blocks.
     _lower_default_requests(config, bytes_per_row)
 
 

@@ -1,4 +1,4 @@
-"""Add the handling of streaming input and new weights to whichever scheduler vLLM would use."""
+"""Add the handling of streaming input, new weights and snapshots to the scheduler in use."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ class SessionSchedulerConfig(SchedulerConfig):
 
         from vllm_npu_spec.adapter.new_weights import ForgetsOldWeights
         from vllm_npu_spec.adapter.sessions import Sessions
+        from vllm_npu_spec.adapter.snapshots import StopsForSnapshots
 
         chosen = super().get_scheduler_cls()
         if not (isinstance(chosen, type) and issubclass(chosen, Scheduler)):
@@ -20,7 +21,7 @@ class SessionSchedulerConfig(SchedulerConfig):
                 f"vllm-npu-spec cannot serve streaming input with --scheduler-cls "
                 f"{self.scheduler_cls}. Give a subclass of vLLM's Scheduler or AsyncScheduler."
             )
-        return type(chosen.__name__, (Sessions, ForgetsOldWeights, chosen), {})
+        return type(chosen.__name__, (Sessions, ForgetsOldWeights, StopsForSnapshots, chosen), {})
 
 
 def configure_scheduler(config: VllmConfig) -> None:

@@ -93,7 +93,7 @@ class Sessions(Scheduler):
             return False
         self._next_input[session] = later
         # Accepted drafts, or a step that was launched ahead, may have taken a recurrent state past
-        # the end of the last answer.
+        # the end of the last answer. So it goes on from a snapshot, by the prefix cache.
         if scores_prompt or self.vllm_config.model_config.is_hybrid:
             self._start_over(session)
         return True

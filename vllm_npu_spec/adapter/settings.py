@@ -8,7 +8,6 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, TypeAdapter, ValidationError
 from vllm.config import VllmConfig
 
-from vllm_npu_spec.log import logger
 from vllm_npu_spec.ops.ways import Offers
 
 KEY = "npu_spec"
@@ -20,12 +19,13 @@ class Settings:
     adaptive: bool = False  # pick the number of drafts from measured step times and acceptance
     lookup: bool = True  # let a match in the request's own text overrule the drafter
     draft_window: int | None = None  # 0 for none; by default, the length that a head was trained on
+    int8_cache: bool | None = None  # for sparse attention; by default, as the checkpoint asks
     fused: bool = True  # use the device's fused operators, where plain ones would also do
     force_async: bool = False  # never wait for exact lengths, even where slack rows are costly
 
     @classmethod
     def of(cls, config: VllmConfig) -> "Settings":
-        given = _additional(config).get(KEY) or {}
+        given = additional(config).get(KEY) or {}
         if not isinstance(given, dict):
             raise ValueError(f'{KEY} must be an object, such as {{"{KEY}": {{"adaptive": true}}}}.')
         known, values = [field.name for field in fields(cls)], dict[str, Any]()
@@ -35,7 +35,10 @@ class Settings:
                 close = get_close_matches(key, known, n=1)
                 hint = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(known)}."
                 raise ValueError(f"{KEY} has no setting {name!r}. {hint}")
-            values[key] = _tokens(key, value) if key == "draft_window" else _boolean(key, value)
+            read = _tokens if key == "draft_window" else _boolean
+            values[key] = (
+                None if (key, value) == ("int8_cache", None) else read(f"{KEY}.{key}", value)
+            )
         return cls(**values)
 
 
@@ -44,7 +47,7 @@ def _boolean(key: str, value: object) -> bool:
     try:
         return TypeAdapter(bool).validate_python(str(value).strip() or False)
     except ValidationError:
-        raise ValueError(f"{KEY}.{key} must be true or false, not {value!r}.") from None
+        raise ValueError(f"{key} must be true or false, not {value!r}.") from None
 
 
 def _tokens(key: str, value: object) -> int | None:
@@ -54,8 +57,14 @@ def _tokens(key: str, value: object) -> int | None:
         return TypeAdapter(NonNegativeInt).validate_python(0 if value is False else str(value))
     except ValidationError:
         raise ValueError(
-            f"{KEY}.{key} must be a number of tokens, or 0 for none, not {value!r}."
+            f"{key} must be a number of tokens, or 0 for none, not {value!r}."
         ) from None
+
+
+def switch(config: VllmConfig, key: str) -> bool | None:
+    """One of vllm-ascend's keys, if it is given."""
+    value = additional(config).get(key)
+    return None if value is None else _boolean(key, value)
 
 
 def pinned_ways(settings: Settings, offers: Offers) -> tuple[tuple[str, str], ...]:
@@ -80,20 +89,13 @@ def proof_seconds() -> float:
         ) from None
 
 
-def _additional(config: VllmConfig) -> dict[str, Any]:
+def additional(config: VllmConfig) -> dict[str, Any]:
     return config.additional_config if isinstance(config.additional_config, dict) else {}
 
 
 def check_settings(config: VllmConfig) -> None:
     if Settings.of(config).adaptive and config.speculative_config is None:
         raise ValueError(f"{KEY}.adaptive needs a drafter. Add --speculative-config, or drop it.")
-    foreign = sorted(set(_additional(config)) - {KEY})
-    for name in foreign:
+    for name in sorted(set(additional(config)) - {KEY}):
         if get_close_matches(name.strip().lower(), [KEY], cutoff=0.8):
             raise ValueError(f"--additional-config has the key {name!r}. Did you mean {KEY!r}?")
-    if foreign:
-        logger.warning_once(
-            "vllm-npu-spec ignores these --additional-config keys: %s. Its own go under %r.",
-            ", ".join(foreign),
-            KEY,
-        )

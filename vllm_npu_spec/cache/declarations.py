@@ -36,7 +36,7 @@ class Pages(NamedTuple):
 class PerRow(NamedTuple):
     """One value for each request: a tensor [rows, *shape], with the padding row last.
 
-    A request finds zeros there, also when it comes back after a preemption.
+    A request finds zeros there, also when it comes back after a preemption, or else a snapshot.
     """
 
     shape: tuple[int, ...]
@@ -54,6 +54,10 @@ class Stateful:
     max_decode_query = sys.maxsize  # Longer queries do not take `Metadata.paged`.
     costliest_history = 0  # A prefill's memory grows with the tokens before it, up to so many.
     spans_segments = True  # A chunk of a prompt may take several segments of one graph.
+
+    def snapshot_parts(self) -> list[Tensor]:
+        """Views [rows, heads, ...] of what stands after a prompt's chunk. The rest may be zeros."""
+        return []
 
     def commit(self, meta: Metadata, last: Tensor) -> None:
         """After acceptance, in the graph. `last` [B] is the offset of the last token that stands.

@@ -10,6 +10,8 @@ from torch import Tensor
 from vllm_npu_spec.cache.block_tables import BlockTables
 from vllm_npu_spec.cache.declarations import PagedTensor, Stateful
 from vllm_npu_spec.cache.grouping import Grouping, lanes_of
+from vllm_npu_spec.cache.snapshots import Snapshots
+from vllm_npu_spec.cache.stack import WORD, Stack
 from vllm_npu_spec.devices.interface import Device
 
 
@@ -26,23 +28,28 @@ class Cache:
         groupings: list[Grouping],
         table_shape: tuple[int, int],
         block_size: int,
+        keeps_snapshots: bool = False,
     ) -> None:
         self.device, self.layers, self.groupings = device, layers, groupings
         self.block_size, num_rows = block_size, table_shape[0]
+        self._pages = {name: layer.pages for name, layer in layers.items() if layer.pages}
+        self._lane_counts = lanes_of(groupings, self._pages)
         try:
             for layer in layers.values():
                 layer.state = {
                     name: device.zeros((num_rows, *kept.shape), kept.dtype)
                     for name, kept in layer.per_row.items()
                 }
+            self.snapshots = (
+                Snapshots(device, layers.values(), self.nbytes(1)) if keeps_snapshots else None
+            )
         except torch.OutOfMemoryError as error:
             raise ValueError(
                 f"The recurrent state of {num_rows - 1} requests does not fit beside the weights. "
                 "Lower --max-num-seqs, or raise --tensor-parallel-size."
             ) from error
-        self._pages = {name: layer.pages for name, layer in layers.items() if layer.pages}
-        self._lane_counts = lanes_of(groupings, self._pages)
         self.lanes: list[Tensor] = []  # each [blocks, block size, heads, width], once allocated
+        self.stacks: list[Stack] = []  # the same memory
         self.tables = BlockTables(device, [g.window for g in groupings], table_shape, block_size)
         for grouping, group in zip(groupings, self.tables.groups, strict=True):
             for name in grouping.layers:
@@ -62,7 +69,8 @@ class Cache:
     def most_blocks(self, max_len: int, in_flight: int) -> int:
         """Of one request, with `in_flight` tokens that are scheduled but not yet read."""
         held = (min(max_len, (g.window or max_len) + in_flight) for g in self.groupings)
-        return sum(tokens // self.block_size + 2 for tokens in held)
+        snapshots = 2 * self.snapshots.num_blocks if self.snapshots else 0
+        return snapshots + sum(tokens // self.block_size + 2 for tokens in held)
 
     def allocate(self, num_blocks: int, spare: int, alignment: int = 1) -> None:
         """Zeros, since attention may read past a request's keys and must find them finite.
@@ -76,11 +84,15 @@ class Cache:
             skipped = -pool.data_ptr() % alignment if alignment > 1 else 0
             rest[dtype] = pool[skipped // dtype.itemsize :]
         lanes: dict[PagedTensor, list[Tensor]] = defaultdict(list)
-        for kind in self._lane_counts.elements():
+        self.stacks = []
+        for kind, count in self._lane_counts.items():
             page = torch.Size((self.block_size, kind.heads, kind.width))
-            memory = rest[kind.dtype]
-            lanes[kind].append(memory[: (num_blocks + spare) * page.numel()].view(-1, *page))
-            rest[kind.dtype] = memory[num_blocks * page.numel() :]
+            memory, size = rest[kind.dtype], num_blocks * page.numel()
+            for first in range(0, count * size, size):
+                lanes[kind].append(memory[first:][: size + spare * page.numel()].view(-1, *page))
+            words = memory[: count * size].view(WORD).view(count * num_blocks, -1)
+            self.stacks.append(Stack(self.device, words, count))
+            rest[kind.dtype] = memory[count * size :]
         self.lanes = [lane for alike in lanes.values() for lane in alike]
         for grouping in self.groupings:
             free = {kind: iter(alike) for kind, alike in lanes.items()}
@@ -90,7 +102,7 @@ class Cache:
                 }
 
     def release(self) -> None:
-        self.lanes = []
+        self.lanes, self.stacks = [], []
         for name, pages in self._pages.items():
             for tensor in pages.tensors:
                 self.layers[name].state.pop(tensor.name, None)
@@ -103,10 +115,9 @@ class Cache:
         }
 
     def zero_blocks(self, blocks: list[int]) -> None:
-        """On Ascend, `index_fill_` would copy the whole tensor."""
-        index = self.device.upload(np.array(blocks))
-        for lane in self.lanes:
-            lane.index_copy_(0, index, lane.new_zeros(len(blocks), *lane.shape[1:]))
+        """A snapshot that a block held before may read as NaN."""
+        for stack in self.stacks:
+            stack.zero(blocks)
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         source, target = self.device.upload(np.array(pairs).T.copy())

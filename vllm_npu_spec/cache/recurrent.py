@@ -76,6 +76,17 @@ class DeltaState(nn.Module, Stateful):
             *(size * (requests + 1) / 2**30, size / 2**20, requests),
         )
 
+    def snapshot_parts(self) -> list[Tensor]:
+        """By key head. The channels are those of the queries, the keys and the values."""
+        history, states = self.state["history"][:, :, : self.num_taps - 1], self.state["states"]
+        keys, value_width = states.shape[-1], states.shape[2] * states.shape[3]
+        key_width = (history.shape[-1] - value_width) // 2
+        channels, heads = history.split([key_width, key_width, value_width], -1), key_width // keys
+        return [
+            states[:, : history.shape[1]].flatten(2).unflatten(2, (heads, -1)).transpose(1, 2),
+            *(part.unflatten(3, (heads, -1)).movedim(3, 1) for part in channels),
+        ]
+
     def convolve(self, meta: Metadata, layer: int, x: Tensor, weight: Tensor) -> Tensor:
         """The causal convolution of `x` [T, C], each channel with its own `weight` [taps, C]."""
         plan, history = self._plan(meta), self.state["history"]

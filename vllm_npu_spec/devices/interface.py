@@ -104,6 +104,9 @@ class Device(ABC):
         """Why a decode of so many `rows` cannot run on lengths that are up to `slack` too long."""
         return None
 
+    def bind_cpus(self) -> None:  # noqa: B027
+        """Before `open`: keep this process to the host's cores beside its card."""
+
     def spare_blocks(self, segments: int, reread: int) -> int:
         """How many blocks a cache tensor must show beyond those that the scheduler hands out.
 

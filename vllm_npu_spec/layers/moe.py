@@ -10,6 +10,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
+from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.devices import get_device
@@ -22,15 +23,17 @@ ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 def missing_in_experts(runner: VllmModule) -> Iterator[str]:
     """The options of an MoE layer that `Routing` and the kernels' SwiGLU would drop."""
     layer, moe, router = runner.routed_experts, runner.moe_config, type(runner.router).__name__
+    activation = moe.activation.value
+    as_gpt_oss = activation == "swigluoai" and moe.has_bias and type(layer) is GptOssRoutedExperts
     options = {
         "a custom routing function": layer.custom_routing_function,
         "routing by token id": moe.has_hash_routing,
         f"the router {router}": router not in ROUTERS,
         f"{layer.scoring_func} scores": layer.scoring_func not in ("softmax", "sigmoid"),
         "routing weights on their input": layer.apply_router_weight_on_input,
-        f"the activation {moe.activation.value}": moe.activation.value != "silu",
+        f"the activation {activation}": activation != "silu" and not as_gpt_oss,
         "a clamped or shifted SwiGLU": any((moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta)),
-        "biases": moe.has_bias,
+        "biases": moe.has_bias and not as_gpt_oss,
         "quantization-aware activations": moe.qat_activation_key,
         "substituted experts": moe.require_decomposed_backend,
     }
@@ -122,9 +125,9 @@ class FloatExperts(RoutesOnDevice, UnquantizedFusedMoEMethod):
         """vLLM's own would pick a GPU kernel."""
 
     def pack(self, kernels: Kernels, layer: VllmModule) -> Experts:
-        return kernels.pack_experts(
-            layer.w13_weight.data,
-            layer.w2_weight.data,
-            first_local_expert(layer),
-            layer.global_num_experts,
-        )
+        matrices = layer.w13_weight.data, layer.w2_weight.data
+        place = first_local_expert(layer), layer.global_num_experts
+        if layer.moe_config.has_bias:
+            biases = layer.w13_bias.data, layer.w2_bias.data
+            return kernels.pack_biased_experts(*matrices, biases, *place)
+        return kernels.pack_experts(*matrices, *place)

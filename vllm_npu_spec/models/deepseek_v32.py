@@ -11,6 +11,7 @@ from vllm.model_executor.models.deepseek_v2 import (
     DeepseekV3ForCausalLM,
 )
 
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import IndexerShape, ModelShape
 from vllm_npu_spec.layers.attention.sparse import SparseLatentAttention
 from vllm_npu_spec.models.deepseek import DeepseekMtp
@@ -44,12 +45,13 @@ def _index_pattern(text: Any) -> str:
     return "".join("S" if layer in shared else "F" for layer in range(depth))
 
 
-def _make_sparse(model: nn.Module, selects_once: bool = False) -> None:
+def _make_sparse(model: nn.Module, config: VllmConfig, selects_once: bool = False) -> None:
+    int8 = Decisions.of(config).int8_cache
     for module in list(model.modules()):
         if isinstance(module, DeepseekV2MLAAttention):
             unused = module.mla_attn.parts.topk_indices_buffer  # Each pass has its own selection.
             unused.data = unused.new_empty(0)
-            module.mla_attn = SparseLatentAttention(module.mla_attn, selects_once)
+            module.mla_attn = SparseLatentAttention(module.mla_attn, selects_once, int8)
         elif isinstance(module, DeepseekV2MoE) and module.router_dtype:
             # Off CUDA, vLLM would round the router's logits to 16 bits and then widen them.
             module.gate.weight.data = module.gate.weight.data.to(module.router_dtype)
@@ -61,7 +63,7 @@ class SparseForCausalLM(DeepseekV3ForCausalLM):
         _fill_defaults(text, vllm_config.model_config)
         text.index_topk_pattern = _index_pattern(text)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        _make_sparse(self)
+        _make_sparse(self, vllm_config)
 
 
 class SparseMtp(DeepseekMtp):
@@ -70,7 +72,7 @@ class SparseMtp(DeepseekMtp):
         text = spec.draft_model_config.hf_text_config
         _fill_defaults(text, spec.target_model_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        _make_sparse(self, bool(getattr(text, "index_share_for_mtp_iteration", False)))
+        _make_sparse(self, vllm_config, bool(getattr(text, "index_share_for_mtp_iteration", False)))
 
 
 def configure(config: VllmConfig) -> None:

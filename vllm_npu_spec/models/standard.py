@@ -39,6 +39,8 @@ def _missing_in_attention(layer: VllmModule, sharded: bool) -> Iterator[str]:
             yield f"the attention backend {layer.attn_backend.__name__}"
         if layer.head_size_v != layer.head_size:
             yield "attention whose keys and values differ in size"
+        if layer.impl.sinks is not None and sharded:
+            yield "attention sinks under --decode-context-parallel-size"
         if layer.sliding_window and sharded:
             yield "a sliding window under --decode-context-parallel-size"
     elif isinstance(layer, LatentAttention):

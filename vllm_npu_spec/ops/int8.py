@@ -63,6 +63,11 @@ def to_int8(x: Tensor) -> Tensor:
     return x.round().clamp(-128, 127).to(torch.int8)
 
 
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    step = x.abs().amax(-1).float().clamp(min=1e-30) / 127
+    return to_int8(x / step[..., None]), step
+
+
 def linear(
     product: Product, weight: Int8Weight, x: Tensor | Quantized, bias: Tensor | None = None
 ) -> Tensor:
@@ -70,8 +75,7 @@ def linear(
     if isinstance(x, Tensor) and static:
         x = Quantized(to_int8(x.float() / static.scale + static.offset), None, x.dtype)
     elif isinstance(x, Tensor):
-        step = x.abs().amax(-1).float().clamp(min=1e-30) / 127
-        x = Quantized(to_int8(x / step[:, None]), step, x.dtype)
+        x = Quantized(*quantize(x), x.dtype)
     sums = product(x.values, weight.values)
     out = (sums + static.bias if static else sums) * weight.scale
     if x.steps is not None:

@@ -187,7 +187,13 @@ class Kernels:
 
         They are experts `first` and up, of `total`. The others contribute nothing on this rank.
         """
-        return Packed(reference.experts, gate_up, down, first)
+        return Packed(reference.experts, gate_up, down, (), first)
+
+    def pack_biased_experts(
+        self, gate_up: Tensor, down: Tensor, biases: tuple[Tensor, Tensor], first: int, total: int
+    ) -> Experts:
+        """Reads. As `pack_experts`, for those of gpt-oss."""
+        return Packed(reference.experts, gate_up, down, biases, first)
 
     def plan_dispatch(self, x: Tensor, top_k: int, experts: int) -> object | None:
         """For the way `dispatch`: a last input for the experts, if it can take so many tokens."""
@@ -201,6 +207,10 @@ class Kernels:
 
     def join(self) -> None:
         """Make the main stream wait for what was forked, if anything was."""
+
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """int8 values, and a float32 scale for each vector along the last dimension."""
+        return int8.quantize(x)
 
     def int8_product(self, x: Tensor, values: Tensor) -> Tensor:
         """The sums [T, out] of int8 [T, in] and [out, in], as int32 or float32."""

@@ -1,5 +1,7 @@
 """The longer reference kernels, in plain torch. `kernels.py` gives their contracts."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +10,7 @@ from vllm_npu_spec.ops.finite import finite
 from vllm_npu_spec.ops.span import KVCache
 
 QUERY_CHUNK = 256  # bounds the score matrix of a long prefill
+CLAMP, GAIN = 7.0, 1.702  # of gpt-oss's SwiGLU
 
 
 def attention(
@@ -85,14 +88,31 @@ def linear(weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def expert(
+    gate_up: Tensor, down: Tensor, biases: Sequence[Tensor], index: int, x: Tensor
+) -> Tensor:
+    """With the two `biases` it is gpt-oss's, whose gates and values alternate and are clamped."""
+    if not biases:
+        gate, up = F.linear(x, gate_up[index]).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, down[index])
+    both = F.linear(x, gate_up[index], biases[0][index])
+    gate, up = both[:, 0::2].clamp(max=CLAMP), both[:, 1::2].clamp(-CLAMP, CLAMP)
+    return F.linear(gate * (gate * GAIN).sigmoid() * (up + 1), down[index], biases[1][index])
+
+
 def experts(
-    gate_up: Tensor, down: Tensor, first: int, x: Tensor, weights: Tensor, ids: Tensor
+    gate_up: Tensor,
+    down: Tensor,
+    biases: Sequence[Tensor],
+    first: int,
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
 ) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in ids.unique().tolist():
-        if 0 <= expert - first < len(gate_up):
-            tokens, choice = (ids == expert).nonzero(as_tuple=True)
-            gate, up = F.linear(x[tokens], gate_up[expert - first]).chunk(2, -1)
-            result = F.linear(F.silu(gate) * up, down[expert - first])
+    for chosen in ids.unique().tolist():
+        if 0 <= chosen - first < len(gate_up):
+            tokens, choice = (ids == chosen).nonzero(as_tuple=True)
+            result = expert(gate_up, down, biases, chosen - first, x[tokens])
             out.index_add_(0, tokens, result * weights[tokens, choice, None])
     return out.to(x.dtype)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_npu_spec.ops.int8_cache import unpack
 from vllm_npu_spec.ops.span import KVCache, Span
 
 WORKING_SET = 1 << 25  # floats that are worked on at a time, which bounds a long prefill's memory
@@ -27,26 +28,55 @@ class SparseAttention:
 
         `query` is [T, H, width], and `pages` [blocks, block size, 1, width].
         """
+        return self._select(query, weights, pages, None, count)
+
+    def select_int8(
+        self, query: Tensor, weights: Tensor, pages: Tensor, scales: Tensor, count: int
+    ) -> Tensor:
+        """The query and the pages are int8. `weights` and the keys' `scales` are float16."""
+        return self._select(query, weights, pages, scales, count)
+
+    def _select(
+        self, query: Tensor, weights: Tensor, pages: Tensor, scales: Tensor | None, count: int
+    ) -> Tensor:
         span = self.span
         if span.graph_params is None:
             bounds = span.seq_len_bounds.host().tolist()
         else:  # A graph must serve every length.
             bounds = [span.block_table.shape[1] * pages.shape[1]] * len(span.seq_lens)
         requests = span.block_table, span.seq_lens, span.layout.host_lens, bounds
-        return select(query, weights, pages, *requests, count)
+        return select(query, weights, pages, scales, *requests, count)
 
     def attend(
         self, query: Tensor, query_rope: Tensor, cache: KVCache, selection: Tensor, scale: float
     ) -> Tensor:
         """MLA over the selected keys, from [T, H, latent] to the same."""
+        return self._attend(query, query_rope, cache.key, cache.value, selection, scale)
+
+    def attend_int8(
+        self, query: Tensor, query_rope: Tensor, pages: Tensor, selection: Tensor, scale: float
+    ) -> Tensor:
+        """The pages are packed as `int8_cache.py` says."""
+        return self._attend(query, query_rope, pages, None, selection, scale)
+
+    def _attend(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        latents: Tensor,
+        ropes: Tensor | None,
+        selection: Tensor,
+        scale: float,
+    ) -> Tensor:
         table, owner = self.span.block_table, self.span.layout.segment
-        return attend(query, query_rope, *cache, table, owner, selection, scale)
+        return attend(query, query_rope, latents, ropes, table, owner, selection, scale)
 
 
 def select(
     query: Tensor,
     weights: Tensor,
     pages: Tensor,
+    scales: Tensor | None,
     block_table: Tensor,
     seq_lens: Tensor,
     query_lens: Sequence[int],
@@ -59,6 +89,8 @@ def select(
     for requests, tokens, reach in _groups(query_lens, bounds, heads, width):
         blocks = block_table[requests, : -(-reach // block_size)]
         keys = pages.index_select(0, blocks.flatten()).view(len(blocks), -1, width).float()
+        if scales is not None:
+            keys *= scales.index_select(0, blocks.flatten()).view(len(blocks), -1, 1)
         queries, shares, chosen = (
             x[tokens].unflatten(0, (len(blocks), -1)) for x in (query, weights, selection)
         )
@@ -97,7 +129,7 @@ def attend(
     query: Tensor,
     query_rope: Tensor,
     latent_pages: Tensor,
-    rope_pages: Tensor,
+    rope_pages: Tensor | None,
     block_table: Tensor,
     owner: Tensor,
     selection: Tensor,
@@ -112,9 +144,13 @@ def attend(
         positions = selection[part].clamp(min=0).long()
         blocks = block_table.index_select(0, owner[part]).gather(1, positions // block_size)
         slots = (blocks * block_size + positions % block_size).flatten()
-        latents, ropes = (
-            pages.flatten(0, 2).index_select(0, slots).unflatten(0, positions.shape).float()
+        latents, *rest = (
+            pages.flatten(0, 2).index_select(0, slots).unflatten(0, positions.shape)
             for pages in (latent_pages, rope_pages)
+            if pages is not None
+        )
+        latents, ropes = (
+            (latents.float(), rest[0].float()) if rest else unpack(latents, width, query.dtype)
         )
         scores = (query[part].float() @ latents.mT + query_rope[part].float() @ ropes.mT) * scale
         scores = scores.masked_fill(selection[part, None] < 0, -torch.inf)

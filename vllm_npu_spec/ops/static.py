@@ -4,13 +4,13 @@ The reference kernels read tensors on the host. These can be captured, at the pr
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_npu_spec.ops.finite import finite
 from vllm_npu_spec.ops.kernels import Experts, Kernels
 from vllm_npu_spec.ops.packed import Packed
 from vllm_npu_spec.ops.paged import PagedAttention, hidden_keys
+from vllm_npu_spec.ops.reference import expert
 from vllm_npu_spec.ops.span import KVCache, Span
 
 
@@ -54,13 +54,18 @@ class StaticAttention(PagedAttention):
 
 
 def _every_expert(
-    gate_up: Tensor, down: Tensor, first: int, x: Tensor, weights: Tensor, ids: Tensor
+    gate_up: Tensor,
+    down: Tensor,
+    biases: tuple[Tensor, ...],
+    first: int,
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
 ) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
     for index in range(len(down)):
         share = (weights * (ids == first + index)).sum(-1, keepdim=True)
-        gate, up = F.linear(x, gate_up[index]).chunk(2, -1)
-        out = out + torch.where(share != 0, F.linear(F.silu(gate) * up, down[index]) * share, 0)
+        out = out + torch.where(share != 0, expert(gate_up, down, biases, index, x) * share, 0)
     return out.to(x.dtype)
 
 
@@ -88,7 +93,12 @@ class StaticKernels(Kernels):
             pages.flatten(0, 1).index_copy_(0, slots, finite(new).masked_fill(skipped, 0))
 
     def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
-        return Packed(_every_expert, gate_up, down, first)
+        return Packed(_every_expert, gate_up, down, (), first)
+
+    def pack_biased_experts(
+        self, gate_up: Tensor, down: Tensor, biases: tuple[Tensor, Tensor], first: int, total: int
+    ) -> Experts:
+        return Packed(_every_expert, gate_up, down, biases, first)
 
 
 class CardKernels(StaticKernels):

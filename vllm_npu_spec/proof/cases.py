@@ -19,6 +19,7 @@ from vllm_npu_spec.layers.attention.mla import LatentAttention
 from vllm_npu_spec.layers.attention.sparse import SparseLatentAttention
 from vllm_npu_spec.layers.moe import can_dispatch, routing_of
 from vllm_npu_spec.layers.rope import DeviceRope
+from vllm_npu_spec.ops.int8_cache import TILE
 
 Found = Iterator[tuple[str, dict[str, Any]]]  # works, each with the sizes of its trial
 Cases = dict[str, list[tuple[dict[str, Any], int]]]  # by work: sizes, and their calls in a step
@@ -110,6 +111,7 @@ def _attention(layer: VllmModule, each: Pass, shards: int) -> Found:
         shape = dict(heads=impl.num_heads, kv_heads=impl.num_kv_heads, head_size=impl.head_size)
         sizes |= dict(shape, window=impl.pages.window, causal=impl.causal)
         sizes["heads"] *= shards
+        sizes |= {} if impl.sinks is None else {"with_lse": True}
         yield "write_kv", dict(heads=impl.num_kv_heads, widths=[impl.head_size] * 2)
         yield from (("attention", sizes), ("eager_attention", sizes))
         if shards > 1 or not impl.causal:
@@ -124,7 +126,10 @@ def _attention(layer: VllmModule, each: Pass, shards: int) -> Found:
         if isinstance(layer, SparseLatentAttention):
             if indexer := layer.parts.indexer:
                 sizes = dict(heads=heads, index_heads=indexer.n_head, count=indexer.topk_tokens)
-                yield from (("indexer", sizes), ("sparse_attention", sizes))
+                yield "int8_indexer" if layer.int8_index else "indexer", sizes
+                yield "int8_attention" if layer.int8_latents else "sparse_attention", sizes
+            if layer.int8_index or layer.int8_latents:
+                yield "quantize", {"width": TILE}
             return
         sizes |= dict(heads=heads * shards, latent=[layer.nope_size, value_size])
         yield from (("latent_attention", sizes), ("eager_attention", sizes))
@@ -144,7 +149,8 @@ def _experts(runner: VllmModule) -> Found:
     bits, (local, _, inner) = getattr(layer.quant_method, "bits", 0), layer.w2_weight.shape
     sizes = dict(hidden=layer.w13_weight.shape[2], inner=inner, top_k=routing.top_k, bits=bits)
     sizes |= dict(local=local, total=total)
-    yield "int8_experts" if bits else "experts", sizes
+    floats = "biased_experts" if layer.moe_config.has_bias else "experts"
+    yield "int8_experts" if bits else floats, sizes
     if runner.shared_experts is not None:
         yield "shared_experts", dict(hidden=sizes["hidden"], inner=inner)
     if can_dispatch(layer):

@@ -52,7 +52,12 @@ class Proof:
         offered = self.device.offers[work].ways
         ways = [way for way in offered if all(way.suits(sizes) for sizes, _ in self.cases[work])]
         ways = [way for way in ways if self.decisions.fused or not way.fused]
-        return [way for way in ways if (work, way.name) in self.decisions.pinned_ways] or ways
+        ways = [way for way in ways if (work, way.name) in self.decisions.pinned_ways] or ways
+        if preferred := [way for way in ways if (work, way.name) in self.decisions.preferred_ways]:
+            return [
+                way._replace(last_resort=True) for way in ways if way not in preferred
+            ] + preferred
+        return ways
 
     def unproved(self) -> Ways:
         return Ways({work: [(ANY_SIZE, ways[-1].name)] for work, ways in self.ways.items()})
@@ -90,7 +95,7 @@ class Proof:
         software = device.versions(), torch.__version__, metadata.version("vllm"), code
         visible = os.environ.get(device.visible_devices_variable), os.environ.get("HCCL_BUFFSIZE")
         card = device.chip_name(), device.card_index(), visible
-        names = {work: [way.name for way in ways] for work, ways in self.ways.items()}
+        names = {work: [way[:3] for way in ways] for work, ways in self.ways.items()}
         steps = self.config.model_config.dtype, self.config.num_speculative_tokens, self.sizes
         return store.digest([card, software, self.cases, names, steps])
 

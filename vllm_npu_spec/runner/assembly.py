@@ -108,7 +108,8 @@ def _cache_for(models: list[VllmModule], config: VllmConfig, rows: Rows) -> Cach
     # Draft passes and slack rows reach past the longest text. They find block 0 there.
     reach = config.model_config.max_model_len + 3 * rows.max_drafts + 2
     columns = reach // (block_size * config.parallel_config.decode_context_parallel_size) + 2
-    return Cache(rows.device, layers, groupings, (rows.padding + 1, columns), block_size)
+    shape, snapshots = (rows.padding + 1, columns), Decisions.of(config).snapshots
+    return Cache(rows.device, layers, groupings, shape, block_size, snapshots)
 
 
 def _load_proposer(config: VllmConfig, target: VllmModule, rows: Rows) -> Proposer:

@@ -42,6 +42,10 @@ class Launcher:
             self._decode_batches[size, k] = Batch.build(self.device, k, size, [], slack)
         return self._decode_batches[size, k]
 
+    def waits_before(self, batch: Batch) -> bool:
+        """For the last step, whose lengths the scheduler has not read."""
+        return self.decisions.waits or batch.slack < self.decisions.slack
+
     def run(self, launch: Launch, variant: Variant) -> Outcome:
         batch = launch.batch
         if not launch.replay:

@@ -15,6 +15,7 @@ class Requests(dict[str, Request]):
         self.step = step
         self.variants: dict[str, Variant] = {}
         self.prompt_logprobs: dict[str, PromptLogprobs] = {}
+        self._snapshots_due: dict[int, list[int]] = {}  # blocks by row, to fill after this step
 
     def update_from(self, schedule: Schedule) -> None:
         for name in schedule.ended:
@@ -24,7 +25,22 @@ class Requests(dict[str, Request]):
         for name, bound in schedule.computed_bounds.items():
             self[name].computed_bound = bound
         new_blocks = {self[name].row: blocks for name, blocks in schedule.new_blocks.items()}
-        self.step.cache.tables.append(new_blocks)
+        cache = self.step.cache
+        if snapshots := cache.snapshots:  # Their blocks come as a last group, which has no table.
+            due = {row: blocks[-1] for row, blocks in new_blocks.items() if blocks[-1]}
+            for request in (self[name] for name in schedule.new):
+                if request.computed_bound:
+                    blocks, count = due[request.row], snapshots.num_blocks
+                    snapshots.restore(request.row, blocks[:count], cache.stacks)
+                    due[request.row] = blocks[count:]
+            self._snapshots_due = {row: blocks for row, blocks in due.items() if blocks}
+            new_blocks = {row: blocks[:-1] for row, blocks in new_blocks.items()}
+        cache.tables.append(new_blocks)
+
+    def save_snapshots(self) -> None:
+        if snapshots := self.step.cache.snapshots:
+            for row, blocks in self._snapshots_due.items():
+                snapshots.save(row, blocks, self.step.cache.stacks)
 
     def score_prompts(self, chunks: dict[str, int], hidden: Tensor) -> dict[str, PromptLogprobs]:
         """Score the prefills, whose states come last in `hidden`. Return the finished prompts."""

@@ -50,7 +50,7 @@ class Runner:
         drafts = {name: len(ids) for name, ids in schedule.drafts.items()}
         if Variant.PROCESSORS in variant:
             drafts |= dict.fromkeys(self.grammars.take_masks(plan, schedule, masks), 0)
-        if batch.num_decodes and batch.slack < self.launcher.decisions.slack:
+        if batch.num_decodes and self.launcher.waits_before(batch):
             self.step.rows.tighten(plan.requests.values())
         segments = plan.segments(drafts, padding)
         batch.fill(self.device, segments, padding)
@@ -61,6 +61,7 @@ class Runner:
         outcome = self.launcher.run(plan.launch, variant)
         self.launch_seconds += time.perf_counter() - started
         seconds = stop_timer() if stop_timer else None
+        self.requests.save_snapshots()
         kind = self._kind(plan.launch)
         self._steps[kind, bool(plan.chunks)] += 1
         self._steps_by_k[batch.k] += 1

@@ -87,7 +87,7 @@ def test_mla_crosses_under_context_parallelism(zoo):
 
 
 @on_cpu
-def test_gqa_needs_equal_tensor_parallel_sizes(zoo, vllm_log):
+def test_on_nixl_gqa_needs_equal_tensor_parallel_sizes(zoo, vllm_log):
     target, prompts = zoo.target(), prompts_of(*LENGTHS)
     with side(target, None, "kv_producer", tensor_parallel_size=2) as prefiller:
         with side(target, None, "kv_consumer", tensor_parallel_size=2) as decoder:
@@ -253,4 +253,4 @@ def test_the_example_answers_as_one_server(tmp_path):
 
 @pytest.mark.skipif(DEVICE != "npu-sim" or MOONCAKE, reason="Mooncake is Ascend's connector")
 def test_all_of_it_on_mooncake():
-    run_on_mooncake(Path(__file__).with_name("test_connectors.py"), __file__)
+    run_on_mooncake(*sorted(Path(__file__).parent.glob("test_connector*.py")))

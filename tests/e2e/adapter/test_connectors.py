@@ -69,7 +69,8 @@ def with_k(spec, k):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param("llama", marks=slow), "deepseek", pytest.param("glm5", marks=slow)]
+    "family",
+    ["deepseek", *(pytest.param(name, marks=slow) for name in ("llama", "glm5", "qwen3_5_moe"))],
 )
 def test_two_servers_equal_one(zoo, family):
     target, spec = with_good_drafter(zoo, family, 3)
@@ -435,7 +436,6 @@ def test_nixl_refuses_a_gqa_head_under_context_parallelism(zoo):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"kv_connector": "MooncakeConnectorV1"}, "own protocol.*--kv-transfer-config '{"),
         ({"kv_connector": "LMCacheConnectorV1"}, "per-layer hook"),
         ({"kv_connector_module_path": "mine"}, "connector mine."),
         ({"kv_connector_extra_config": {"transfer_mode": "push"}}, "transfer_mode"),

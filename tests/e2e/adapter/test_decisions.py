@@ -33,7 +33,7 @@ def test_a_drafters_shape_counts_in_the_front_end_and_not_again(zoo):
     """So many drafts leave an MLA drafter no room for slack rows. The target would have it."""
     target, spec = zoo.target(), drafted_by(zoo.target("deepseek_v2"), 8)
     config = configure(target, speculative_config=spec, tensor_parallel_size=2)
-    assert config.scheduler_config.async_scheduling != ON_ASCEND
+    assert config.scheduler_config.async_scheduling and Decisions.of(config).waits == ON_ASCEND
     assert Decisions.of(config).slack == (0 if ON_ASCEND else 8)
 
     in_worker = pickle.loads(pickle.dumps(config))

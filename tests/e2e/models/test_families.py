@@ -9,6 +9,7 @@ from transformers import DeepseekV3Config
 from vllm import SamplingParams
 
 from tests.helpers.drafts import (
+    assert_best_drafts,
     assert_drafts_are_drawn,
     assert_drafts_match,
     forced_acceptance,
@@ -26,6 +27,7 @@ from tests.helpers.engine import (
     run,
 )
 from tests.helpers.models import heads
+from tests.helpers.models.gpt_oss import in_mxfp4
 from tests.helpers.models.kimi import as_published_kimi
 from tests.helpers.oracle import assert_sampled
 from tests.helpers.steps import assert_acceptance_is_due
@@ -84,6 +86,7 @@ def cases(names, default):
 
 
 DRAFTED = "gemma3", "granite", "glm4", "mixtral", "deepseek_v2", "minimax_m2", "kimi_k25"
+DRAFTED += ("gpt_oss",)
 
 
 @pytest.mark.parametrize(("family", "eager"), cases(DRAFTED, default=["gemma3"]))
@@ -94,6 +97,33 @@ def test_with_a_draft_model(zoo, family, eager):
         assert_one_replay_a_step(llm, eager)
 
 
+@pytest.mark.parametrize("options", [{}, pytest.param(EP, marks=slow)], ids=["one", "ep"])
+def test_hy3_with_its_mtp_module(zoo, options):
+    target, mtp = zoo.with_mtp("hy3")
+    spec = {"method": "mtp", "num_speculative_tokens": K, **forced_acceptance(K)}
+    with engine(target, spec, **OPTIONS, **options) as llm:
+        histories = watch_drafts(llm, prompts_of(2, 11, 70), greedy(14))
+        assert_one_replay_a_step(llm)
+        assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(1)))
+    assert_drafts_match(histories, partial(mtp.drafts, target.module), K)
+    if not options:
+        with engine(target, {"method": "mtp", "num_speculative_tokens": 1}, **OPTIONS) as llm:
+            assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(16)))
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+def test_gpt_oss_as_published_with_eagle3(zoo, ranks):
+    target = in_mxfp4(zoo)
+    head = heads.specforge(zoo, target)
+    with engine(
+        target, drafted_by(head, K, "eagle3"), **OPTIONS, tensor_parallel_size=ranks
+    ) as llm:
+        histories = watch_drafts(llm, prompts_of(2, 30), greedy(6))
+        assert_greedy(target, PROMPTS, generate(llm, PROMPTS, greedy(16)))
+        assert_one_replay_a_step(llm)
+    assert_best_drafts(histories, partial(head.module.drafts, target.module), K)
+
+
 @pytest.mark.parametrize(
     ("family", "make_head", "options"),
     [
@@ -101,6 +131,7 @@ def test_with_a_draft_model(zoo, family, eager):
         pytest.param(
             "minimax_m2", heads.specforge, dict(enforce_eager=True), id="minimax-eager", marks=slow
         ),
+        pytest.param("gpt_oss", heads.specforge, EP, id="gpt-oss-ep", marks=slow),
         pytest.param("kimi_k25", heads.specforge, MEDIA_FLAGS, id="kimi"),
         pytest.param("kimi_k2", heads.specforge, {}, id="kimi-k2", marks=slow),
         pytest.param(

@@ -10,7 +10,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs, SamplingParams
-from vllm.config import KVTransferConfig
 
 from tests.helpers.drafts import assert_drafts_match, forced_acceptance, watch_drafts
 from tests.helpers.engine import (
@@ -33,7 +32,6 @@ from tests.helpers.models.hybrid import RECIPES, hybrid_with_mtp, quantized_hybr
 from tests.helpers.oracle import assert_sampled
 from tests.helpers.w8a8 import assert_drafts_are_best, assert_matches, small_engine
 from vllm_npu_spec.cache.pool import Cache
-from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
 
 slow = pytest.mark.slow
@@ -107,7 +105,6 @@ def test_default_flags_sample_the_targets_text_and_a_nan_harms_no_later_request(
     prompts = prompts_of(2, 70)
     params = SamplingParams(temperature=0.9, top_k=20, seed=5, max_tokens=12, ignore_eos=True)
     with engine(target, batch_sizes=[2], enable_prefix_caching=None, max_num_seqs=2) as llm:
-        assert "Prefix caching is off" in plugin_log.text
         assert "Recurrent state takes" in plugin_log.text
         state = worker_of(llm).runner.step.target.state.layers["delta_state"].state
         with torch.inference_mode():
@@ -154,18 +151,15 @@ def test_an_eagle3_head_reads_the_inner_states(zoo):
 
 def test_states_that_do_not_fit_name_the_flag():
     device = SimpleNamespace(zeros=Mock(side_effect=torch.OutOfMemoryError))
-    layer = SimpleNamespace(per_row={"states": torch.empty(2)})
+    layer = SimpleNamespace(per_row={"states": torch.empty(2)}, pages=None)
     with pytest.raises(ValueError, match=r"state of 8 requests does not fit.*--max-num-seqs"):
         Cache(device, {"delta": layer}, [], (8 + 1, 4), 32)
 
 
 def test_what_recurrent_state_rules_out_is_refused_by_name(zoo):
     target, _ = hybrid_with_mtp(zoo, "qwen3_5")
-    (connector,) = get_device().connectors
-    transfer = KVTransferConfig(kv_connector=connector, kv_role="kv_producer")
     for model, options, message in (
         (zoo.target(), {"speculative_config": drafted_by(target, 2)}, "recurrent state"),
-        (target, {"kv_transfer_config": transfer}, "KV transfers.*Start without --kv-transfer"),
         (target, {"use_replayssm": True}, "Start without --use-replayssm"),
         (target, {"tensor_parallel_size": 4, "distributed_executor_backend": "mp"}, "2 key heads"),
     ):

@@ -38,6 +38,7 @@ from tests.helpers.oracle import assert_sampled
 from tests.helpers.real_files.checks import logprob_errors
 from tests.helpers.real_files.sources import FILES, recorded
 from tests.helpers.w8a8 import small_engine
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.layers.attention.sparse import SparseLatentAttention
 from vllm_npu_spec.ops import sparse
 from vllm_npu_spec.ops.kernels import Kernels
@@ -190,11 +191,11 @@ def test_a_replay_needs_no_task_update_and_no_slack_rows(zoo, monkeypatch):
 
 
 @on_ascend
-def test_only_a_dense_drafter_can_turn_async_scheduling_off(zoo):
+def test_only_a_dense_drafter_can_make_each_step_wait(zoo):
     target, ngram = zoo.target("glm5"), {"method": "ngram_gpu", "num_speculative_tokens": 12}
-    assert config_of(target, ngram).scheduler_config.async_scheduling
+    assert not Decisions.of(config_of(target, ngram)).waits
     dense = drafted_by(zoo.target("deepseek_v2"), 12)
-    assert not config_of(target, dense).scheduler_config.async_scheduling
+    assert Decisions.of(config_of(target, dense)).waits
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="needs the CPU's strict capture")

@@ -48,6 +48,7 @@ from tests.helpers.real_files.heads import NEW_TOKENS
 from tests.helpers.real_files.sources import FILES, recorded
 from tests.helpers.traffic import Traffic
 from tests.helpers.w8a8 import assert_drafts_are_best, small_engine
+from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.spec_decode.adaptive import AdaptiveDrafting
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -321,7 +322,7 @@ def test_a_head_that_speculators_saved(name):
 def test_only_mla_on_ascend_gives_up_overlap_for_a_large_k(zoo, family, k):
     spec, _ = with_head(zoo, target_of(zoo, family), "z-lab", k)
     config = configure(target_of(zoo, family), speculative_config=spec)
-    assert config.scheduler_config.async_scheduling == ("npu" not in DEVICE or k != 8)
+    assert Decisions.of(config).waits == ("npu" in DEVICE and k == 8)
 
 
 @pytest.mark.slow

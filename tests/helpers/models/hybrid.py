@@ -30,6 +30,8 @@ TEXT = COMMON | dict(
     linear_key_head_dim=32,
     linear_value_head_dim=16,
 )
+# With these, a snapshot takes several blocks on every device.
+LARGE_STATE = dict(head_dim=128, linear_key_head_dim=128, linear_value_head_dim=128)
 MOE = dict(
     num_experts=8,
     num_experts_per_tok=2,

@@ -70,7 +70,8 @@ def train(target, mtp):
 
 
 def make_with_mtp(family, **changes):
-    config = make_config(family, **changes | {"num_hidden_layers": 1, "first_k_dense_replace": 0})
+    routed = {"mlp_layer_types": ["sparse"]} if family == "hy3" else {"first_k_dense_replace": 0}
+    config = make_config(family, **changes | {"num_hidden_layers": 1} | routed)
     return make_target(family, **changes), randomise(Mtp(config), seed=6)
 
 
@@ -91,7 +92,8 @@ def save_mtp(zoo, target, mtp):
     saved = load_file(Path(zoo.save(carrier).path) / "model.safetensors")
     module = {k.split("layers.0.")[1]: v for k, v in saved.items() if "layers.0." in k}
     module |= {k: v for k, v in mtp.state_dict().items() if not k.startswith("body.")}
-    module["shared_head.norm.weight"] = saved["model.norm.weight"]
+    norm = "final_layernorm" if target.config.model_type == "hy_v3" else "shared_head.norm"
+    module[f"{norm}.weight"] = saved["model.norm.weight"]
     module["shared_head.head.weight"] = target.lm_head.weight.detach().clone()
     module["embed_tokens.weight"] = target.model.embed_tokens.weight.detach().clone()
 

@@ -93,6 +93,11 @@ FAMILIES = {
         "MiniMaxM2Config",
         dict(head_dim=128, rotary_dim=64, num_local_experts=8, num_experts_per_tok=2),
     ),
+    "hy3": ("HYV3Config", dict(head_dim=64, num_experts=8, **MOE)),
+    "gpt_oss": (
+        "GptOssConfig",
+        dict(head_dim=64, num_local_experts=8, num_experts_per_tok=2, sliding_window=12),
+    ),
     "mixtral": ("MixtralConfig", dict(head_dim=64, num_local_experts=8, num_experts_per_tok=2)),
     "glm4": ("Glm4Config", dict(head_dim=128)),
     "granite": (

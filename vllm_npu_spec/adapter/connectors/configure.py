@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from vllm.config import KVTransferConfig, VllmConfig
+from vllm.utils import random_uuid
 
 from vllm_npu_spec.devices.interface import Device
 
@@ -11,6 +12,7 @@ TRANSPORTS = {"NixlConnector": "nixl", "MooncakeConnector": "mooncake"}
 # The default of each, and the only one that moves whole requests at the decoder's call.
 TRANSFER_MODES = {"NixlConnector": "pull", "MooncakeConnector": "request"}
 VLLM_ASCEND_NAMES = ("MooncakeConnectorV1", "MooncakeHybridConnector", "MooncakeLayerwiseConnector")
+FIRST_PORT = "first_bootstrap_port"  # in the extra config: each engine has a server of its own
 
 
 def configure_connector(config: VllmConfig, device: Device) -> None:
@@ -18,6 +20,8 @@ def configure_connector(config: VllmConfig, device: Device) -> None:
         return
     if transfer.kv_connector == "NixlPullConnector":
         transfer.kv_connector = "NixlConnector"
+    if transfer.kv_connector in VLLM_ASCEND_NAMES and "MooncakeConnector" in device.connectors:
+        _take_vllm_ascends_line(config)
     _check_name(transfer, device)
     _check_options(transfer, device)
     _check_context_parallelism(config)
@@ -32,13 +36,27 @@ def configure_connector(config: VllmConfig, device: Device) -> None:
     )
 
 
+def _take_vllm_ascends_line(config: VllmConfig) -> None:
+    transfer = config.kv_transfer_config
+    extra = transfer.kv_connector_extra_config
+    sizes = [extra.get(side) for side in ("prefill", "decode")]
+    prefill, decode = (each.get("tp_size") if isinstance(each, dict) else None for each in sizes)
+    if isinstance(prefill, int) and isinstance(decode, int) and (decode < 1 or prefill % decode):
+        raise ValueError(
+            f"The tp_size of decode, {decode}, does not divide that of prefill, {prefill}. Change "
+            "one of them, in --kv-transfer-config and in --tensor-parallel-size."
+        )
+    transfer.kv_connector, transfer.kv_connector_module_path = "MooncakeConnector", None
+    # Its lines give short ids such as "0", and a decoder remembers an id's address.
+    transfer.engine_id = f"{transfer.engine_id}-{random_uuid()}"
+    transfer.kv_connector_extra_config = extra | {FIRST_PORT: int(transfer.kv_port)}
+
+
 def _check_name(transfer: KVTransferConfig, device: Device) -> None:
     name, module = transfer.kv_connector, transfer.kv_connector_module_path
     if name in device.connectors and module in (None, f"{__package__}.{TRANSPORTS[name]}"):
         return
-    if name in VLLM_ASCEND_NAMES:
-        reason = "it is vllm-ascend's own class, with its own protocol"
-    elif name in TRANSPORTS and not module:
+    if name in (*TRANSPORTS, *VLLM_ASCEND_NAMES) and not module:
         reason = f"it does not serve the {device.name} device"
     else:
         reason = (

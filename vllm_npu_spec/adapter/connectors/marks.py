@@ -29,13 +29,16 @@ class Prompt(NamedTuple):
     tokens: list[int]
     salt: str | None
     blocks: list[Block]
+    snapshot: list[int]  # the blocks of a recurrent state, from before the last token
 
     @property
     def ids(self) -> list[int]:
-        return [block.id for block in self.blocks]
+        return [block.id for block in self.blocks] + self.snapshot
 
 
 class Marks:
+    snapshot_parts: int | None = None  # Only a snapshot's first so many blocks have a mark.
+
     def __init__(self, config: VllmConfig, device: Device, num_blocks: int, shard: int) -> None:
         """`shard` tells apart the ranks that hold different parts of a block."""
         self._device, self._shard = device, shard
@@ -77,8 +80,11 @@ class Marks:
         for first in range(0, len(tokens), size):
             digests.append(np.frombuffer(before.digest(), np.int32))
             before.update(tokens[first : first + size].tobytes())
-        marks = np.full((len(prompt.blocks), self._rows.shape[1]), UNUSED, np.int32)
-        for mark, (_, group, number) in zip(marks, prompt.blocks, strict=True):
+        marks = np.full((len(prompt.ids), self._rows.shape[1]), UNUSED, np.int32)
+        for mark, (_, group, number) in zip(marks, prompt.blocks, strict=False):
             content = np.r_[digests[number], group, tokens[number * size :][: self._length]]
             mark[: len(content)] = content
+        # A state is of the whole text.
+        for part, mark in enumerate(marks[len(prompt.blocks) :][: self.snapshot_parts]):
+            mark[: DIGEST + 1] = np.r_[np.frombuffer(before.digest(), np.int32), -2 - part]
         return marks

@@ -119,6 +119,8 @@ class NixlConnector(CheckedParams, VerifiedLoads, NixlBaseConnector):
         tokens = remote.remote_num_tokens or prompt
         whole = -(-tokens // self.block_tokens)
         expected = [min(whole, most or whole) for most in self.connector_scheduler.blocks_per_sw]
+        if self.snapshots:
+            expected[-1] = self.snapshots.parts * (tokens > 1)
         fits = tokens <= prompt and blocks == expected
         if not fits and not request.abort_immediately:  # That one only frees the blocks.
             raise ValueError(

@@ -13,11 +13,11 @@ SAMPLES, SAMPLE_BYTES = 64, 256  # of each weight file
 
 
 def peer_requirements(
-    config: VllmConfig, cache: Cache, drafter_caches: bool, replicated: bool
+    config: VllmConfig, cache: Cache, drafter_caches: bool, any_size: bool
 ) -> str:
     """K is not among them, as the first draft pass stores the same keys for any K.
 
-    `replicated` says that every tensor-parallel rank holds the same pages.
+    `any_size` says that the connector can move these pages between other numbers of ranks.
     """
     model, spec, parallel = config.model_config, config.speculative_config, config.parallel_config
     downloads, drafter = config.load_config.download_dir, "none"
@@ -31,12 +31,13 @@ def peer_requirements(
         "device": cache.device.name,
         "latents": cache.device.kernels.ways.of("latents"),
         "block_size": config.cache_config.block_size,
-        "block_bytes": cache.nbytes(1),
+        "head_bytes": sum(lane[0, :, 0].nbytes for lane in cache.lanes),
         "windows": ",".join(str(group.window or "all") for group in cache.groupings),
-        # A page is [tokens, heads, width], so a connector cannot cut it by head.
-        "tensor_parallel_size": "any" if replicated else parallel.tensor_parallel_size,
+        "tensor_parallel_size": "any" if any_size else parallel.tensor_parallel_size,
         "decode_context_parallel_size": parallel.decode_context_parallel_size,
     }
+    if cache.snapshots:
+        requirements["state"] = cache.snapshots.form
     return " ".join(f"{name}={value}" for name, value in requirements.items())
 
 

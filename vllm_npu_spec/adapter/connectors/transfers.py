@@ -16,34 +16,39 @@ from vllm_npu_spec.adapter.connectors.marks import Marks
 from vllm_npu_spec.adapter.connectors.requirements import peer_requirements
 from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.log import logger
+from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
 
 # Connectors want a layer number in each name. NIXL reads in the order of the names, and this one
 # comes last: if a block gets a new owner during a read, its mark is cleared by then.
 MARKS = "~marks.{group}.tokens"
+SNAPSHOT_LANE = "snapshots."
 
 
 def connect(
     config: VllmConfig, cache: Cache, planned: KVCacheConfig, drafter_caches: bool
 ) -> ActiveKVConnector:
     """A connector wants one tensor a layer, so each paged tensor is shown as a layer of its own."""
-    whole = config.parallel_config.decode_context_parallel_size == 1
     alike = all(layer.pages.replicated for layer in cache.layers.values() if layer.pages)
-    requirements = peer_requirements(config, cache, drafter_caches, whole and alike)
+    alike &= cache.snapshots is None
+    any_size = config.parallel_config.decode_context_parallel_size == 1 and (
+        alike or _can_join_heads(config, drafter_caches)
+    )
+    requirements = peer_requirements(config, cache, drafter_caches, any_size)
     logger.info("KV transfers need a peer with %s.", requirements)
-    shard = 0 if whole and alike else get_tp_group().rank_in_group
+    shard = 0 if any_size else get_tp_group().rank_in_group
     marks = Marks(config, cache.device, planned.num_blocks, shard)
 
     # Connectors pair the two sides' tensors by name, and report one that finds no partner. So
     # with the requirements in the names, servers that disagree move nothing, and the log says why.
     # Each view is [blocks, heads, tokens, width], without the spare blocks.
-    views, groups = {}, []
-    for index, (ours, theirs) in enumerate(
-        zip(cache.groupings, planned.kv_cache_groups, strict=True)
-    ):
+    views, groups, named = {}, [], list(map(cache.named_pages, cache.groupings))
+    if cache.snapshots:
+        named.append(
+            {f"{SNAPSHOT_LANE}{number}.part": lane for number, lane in enumerate(cache.lanes)}
+        )
+    for index, (ours, theirs) in enumerate(zip(named, planned.kv_cache_groups, strict=True)):
         specs = {}
-        for name, pages in (
-            cache.named_pages(ours) | {MARKS.format(group=index): marks.pages}
-        ).items():
+        for name, pages in (ours | {MARKS.format(group=index): marks.pages}).items():
             name += f" (both servers need {requirements})"
             views[name] = view = pages[: planned.num_blocks].transpose(1, 2)
             specs[name] = (MLAAttentionSpec if alike else AttentionSpec)(
@@ -59,8 +64,17 @@ def connect(
     with set_current_vllm_config(config):
         ensure_kv_transfer_initialized(config, shown)
         connector = ActiveKVConnector(config, shown, views, None)  # Only checksums use a stream.
-    connector.kv_connector.marks = marks
+    connector.kv_connector.attach(cache, marks)
     return connector
+
+
+def _can_join_heads(config: VllmConfig, drafter_caches: bool) -> bool:
+    """Not if each rank has the whole drafter, as the other side's ranks may not."""
+    own = on_drafter_ranks(config) if drafter_caches else config
+    return (
+        config.kv_transfer_config.kv_connector == "MooncakeConnector"
+        and own.parallel_config.tensor_parallel_size == config.parallel_config.tensor_parallel_size
+    )
 
 
 def _without_layers(config: VllmConfig) -> VllmConfig:

@@ -14,6 +14,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from vllm_npu_spec.adapter.connectors.marks import Block, Marks, Prompt
+from vllm_npu_spec.adapter.snapshots import SnapshotManager, snapshot_manager
+from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.log import logger
 
@@ -35,6 +37,7 @@ class VerifiedLoads(KVConnectorBase_V1):
     """
 
     marks: Marks  # only in a worker
+    snapshots: SnapshotManager | None = None  # only in the scheduler
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -51,9 +54,22 @@ class VerifiedLoads(KVConnectorBase_V1):
 
     # In the scheduler.
 
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self.snapshots = snapshot_manager(kv_cache_manager)
+
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Any:
         self._cached_tokens[request] = num_computed_tokens
-        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+        count, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
+        # A peer's snapshot is from before the last token of its prompt, and of no use elsewhere.
+        if self.snapshots and not 1 < num_computed_tokens + count == request.num_tokens:
+            return 0, False
+        return count, is_async
+
+    def request_finished_all_groups(self, request: Request, block_ids: Any) -> Any:
+        if self.snapshots:
+            block_ids = (*block_ids[:-1], self.snapshots.offered_blocks(request.request_id))
+        return super().request_finished_all_groups(request, block_ids)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
@@ -71,7 +87,12 @@ class VerifiedLoads(KVConnectorBase_V1):
         news, cached = scheduler_output.scheduled_new_reqs, scheduler_output.scheduled_cached_reqs
         for new in news:  # If only a block's last token is computed again, its keys stay the same.
             first = (new.num_computed_tokens + 1) // self.block_tokens
-            orders.clear += [block for group in new.block_ids for block in group[first:]]
+            groups = [group[first:] for group in new.block_ids]
+            if self.snapshots:
+                groups[-1] = new.block_ids[-1][
+                    self.snapshots.parts * (new.num_computed_tokens > 0) :
+                ]
+            orders.clear += [block for group in groups for block in group]
         for groups in filter(None, cached.new_block_ids):
             orders.clear += [block for group in groups for block in group]
         orders.clear += [target for _, target in scheduler_output.kv_cache_block_copies or ()]
@@ -91,6 +112,9 @@ class VerifiedLoads(KVConnectorBase_V1):
     def _prompt(self, request: Request, first: int, end: int) -> Prompt:
         """With the blocks from number `first` to the one that holds token `end` - 1."""
         groups = self._kv_cache_manager.get_block_ids(request.request_id)
+        snapshot = []
+        if self.snapshots:
+            groups, snapshot = groups[:-1], groups[-1][-self.snapshots.parts :]
         blocks = [
             Block(ids[number], group, number)
             for group, ids in enumerate(groups)
@@ -99,9 +123,15 @@ class VerifiedLoads(KVConnectorBase_V1):
         ]
         # The token after `end` counts too, if a head's last key was computed with it.
         tokens = request.prompt_token_ids[: end + self._vllm_config.num_hash_lookahead_tokens]
-        return Prompt(tokens, request.cache_salt, blocks)
+        return Prompt(tokens, request.cache_salt, blocks, snapshot)
 
     # In a worker.
+
+    def attach(self, cache: Cache, marks: Marks) -> None:
+        self.marks = marks
+
+    def on_loaded(self, request_id: str, prompt: Prompt) -> None:
+        """Once the blocks are written, well or not, and before any step reads them."""
 
     def handle_preemptions(self, kv_connector_metadata: Any) -> None:
         """vLLM's hook for the time before a step writes to any block."""
@@ -140,6 +170,7 @@ class VerifiedLoads(KVConnectorBase_V1):
 
     def _accept(self, request_id: str, matches: Callable[[], bool]) -> bool:
         prompt = self._expected.pop(request_id)
+        self.on_loaded(request_id, prompt)
         if request_id in self._broken:
             self._broken.remove(request_id)
         elif matches():

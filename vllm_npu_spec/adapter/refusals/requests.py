@@ -53,6 +53,13 @@ ENGINE_FIELDS = {
     "extra_args",  # only those of `EXTRA_ARGS`
 }
 EXTRA_ARGS = {"kv_transfer_params"}  # Without a connector, vLLM ignores it with a warning.
+# Keys of those parameters that only a peer with another protocol sends.
+FOREIGN_TRANSFERS = {
+    "remote_ptp_size": "These kv_transfer_params are from a prefiller that runs vllm-ascend, whose "
+    "blocks this server cannot read. Run vllm-npu-spec on both sides.",
+    "metaserver": "These kv_transfer_params are from vllm-ascend's layerwise proxy, and "
+    "vllm-npu-spec sends whole prompts. Use its load_balance_proxy_server_example.py.",
+}
 # With the values that ask for nothing.
 REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
     "prompt_logprob_token_ids": (),
@@ -112,6 +119,9 @@ def _check_extra_args(extra: dict[str, object]) -> None:
             "kv_transfer_params must be an object. Pass on the one that the prefill returned.",
             parameter="kv_transfer_params",
         )
+    for key, refusal in FOREIGN_TRANSFERS.items():
+        if key in (extra.get("kv_transfer_params") or ()):
+            raise VLLMValidationError(refusal, parameter="kv_transfer_params")
 
 
 def _check_numbers(params: SamplingParams) -> None:

@@ -1,5 +1,6 @@
 """The Ascend device. Importing this file does not import torch_npu."""
 
+import os
 from functools import cached_property
 from multiprocessing import get_context
 from typing import Any, ClassVar
@@ -65,6 +66,9 @@ class AscendDevice(Accelerator):
     def spare_blocks(self, segments: int, reread: int) -> int:
         """Attention wants as many blocks as its lengths add up to, with padding and headroom."""
         return (2 + 2 * limits.HEADROOM // limits.BLOCK_SIZE) * segments + reread
+
+    def bind_cpus(self) -> None:
+        os.environ.setdefault("CPU_AFFINITY_CONF", "1")  # torch-npu reads it as it opens a card.
 
     def open(self, index: int) -> None:
         self.load()

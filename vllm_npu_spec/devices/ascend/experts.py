@@ -1,5 +1,6 @@
 """MoE on Ascend: fused gating, routing and grouped matmuls, all of static shape."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from vllm_npu_spec.devices.ascend.dispatch import Dispatch
 from vllm_npu_spec.ops.kernels import Routing
 from vllm_npu_spec.ops.packed import Packed
+from vllm_npu_spec.ops.reference import CLAMP, GAIN
 
 # (rows sorted by expert, rows for each expert) -> rows
 GroupedLinear = Packed[Tensor]
@@ -43,6 +45,15 @@ def grouped_linear(weight: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
     return torch_npu.npu_grouped_matmul(
         [rows], [weight.mT], group_list=counts, split_item=2, group_type=0, group_list_type=1
     )[0]
+
+
+def biased_linear(weight: Tensor, bias: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
+    grouping = dict(group_list=counts, split_item=2, group_type=0, group_list_type=1)
+    return torch_npu.npu_grouped_matmul([rows], [weight.mT], bias=[bias], **grouping)[0]
+
+
+def clamped_swiglu(x: Tensor) -> Tensor:
+    return torch_npu.npu_clipped_swiglu(x, alpha=GAIN, limit=CLAMP, bias=1.0, interleaved=True)
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,7 @@ class LocalExperts:
 def grouped_experts(
     gate_up: GroupedLinear,
     down: GroupedLinear,
+    activation: Callable[[Tensor], Tensor],
     local: LocalExperts,
     x: Tensor,
     weights: Tensor,
@@ -98,5 +110,5 @@ def grouped_experts(
 ) -> Tensor:
     travel = dispatch or local
     rows, places, counts, _ = travel.sort(x, ids)
-    rows = down(torch_npu.npu_swiglu(gate_up(rows, counts)), counts)
+    rows = down(activation(gate_up(rows, counts)), counts)
     return travel.combine(rows, places, weights)

@@ -21,6 +21,8 @@ from vllm_npu_spec.devices.ascend.delta import AscendDeltaRule
 from vllm_npu_spec.devices.ascend.dispatch import Dispatch, most_tokens
 from vllm_npu_spec.devices.ascend.experts import (
     LocalExperts,
+    biased_linear,
+    clamped_swiglu,
     fused_route,
     grouped_experts,
     grouped_linear,
@@ -68,6 +70,10 @@ class AscendKernels(CardKernels):
 
     def plan_sparse(self, span: Span) -> SparseAttention:
         return AscendSparse(span, self.ways)
+
+    @unless_torch("quantize")
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return torch_npu.npu_dynamic_quant(x.contiguous())
 
     @unless_torch("latents")
     def plan_latents(self, positions: Tensor, slot_mapping: Tensor, table: Tensor) -> Latents:
@@ -151,7 +157,19 @@ class AscendKernels(CardKernels):
             range(first, first + len(down)), total, self.ways.of("experts") != "grouped"
         )
         linears = (Packed(grouped_linear, weight) for weight in (gate_up, down))
-        return Packed(grouped_experts, *linears, local)
+        return Packed(grouped_experts, *linears, torch_npu.npu_swiglu, local)
+
+    @unless_torch("biased_experts")
+    def pack_biased_experts(
+        self, gate_up: Tensor, down: Tensor, biases: tuple[Tensor, Tensor], first: int, total: int
+    ) -> Experts:
+        skips = self.ways.of("biased_experts") != "grouped"
+        local = LocalExperts(range(first, first + len(down)), total, skips)
+        linears = (
+            Packed(biased_linear, weight, bias.float() if bias.dtype == torch.bfloat16 else bias)
+            for weight, bias in zip((gate_up, down), biases, strict=True)
+        )
+        return Packed(grouped_experts, *linears, clamped_swiglu, local)
 
     @unless_torch("int8_linear")
     def pack_int8_linear(self, weight: Int8Weight) -> Linear:

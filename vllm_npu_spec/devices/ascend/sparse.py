@@ -1,8 +1,9 @@
-"""Sparse attention on Ascend. Both operators read their lengths on the device.
+"""Sparse attention on Ascend. The operators read their lengths on the device.
 
 So a captured call needs neither a task nor slack rows, and prefills take the same path as decodes.
 """
 
+import torch
 import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
@@ -14,6 +15,7 @@ from vllm_npu_spec.ops.sparse import SparseAttention
 from vllm_npu_spec.ops.ways import Ways, unless_torch
 
 ABSORBED = 2  # the `attention_mode` of MLA
+BY_HEAD, BY_TILE = 0, 2  # what has a scale of its own
 
 
 class AscendSparse(SparseAttention):
@@ -36,6 +38,51 @@ class AscendSparse(SparseAttention):
             sparse_mode=CAUSAL,
         )
         return selection[:, 0]
+
+    @unless_torch("int8_indexer")
+    def select_int8(
+        self, query: Tensor, weights: Tensor, pages: Tensor, scales: Tensor, count: int
+    ) -> Tensor:
+        return torch_npu.npu_quant_lightning_indexer(
+            query,
+            pages,
+            weights,
+            torch.ones_like(weights),  # The query's scales are in the weights.
+            scales[..., 0],
+            BY_HEAD,
+            BY_HEAD,
+            actual_seq_lengths_query=self.span.layout.query_start_loc[1:],
+            actual_seq_lengths_key=self.span.seq_lens,
+            block_table=self.span.block_table,
+            layout_query="TND",
+            layout_key="PA_BSND",
+            sparse_count=count,
+            sparse_mode=CAUSAL,
+        )[:, 0]
+
+    @unless_torch("int8_attention")
+    def attend_int8(
+        self, query: Tensor, query_rope: Tensor, pages: Tensor, selection: Tensor, scale: float
+    ) -> Tensor:
+        (_, heads, width), whole = query.shape, torch.cat([query, query_rope], -1)
+        if extra := latent_heads(heads) - heads:
+            whole = F.pad(whole, (0, 0, 0, extra))
+        return torch_npu.npu_kv_quant_sparse_flash_attention(
+            whole,
+            pages,
+            pages,
+            selection[:, None],
+            scale,
+            BY_TILE,
+            BY_TILE,
+            block_table=self.span.block_table,
+            actual_seq_lengths_query=self.span.layout.query_start_loc[1:],
+            actual_seq_lengths_kv=self.span.seq_lens,
+            layout_query="TND",
+            layout_kv="PA_BSND",
+            sparse_mode=CAUSAL,
+            attention_mode=ABSORBED,
+        )[:, :heads, :width]
 
     @unless_torch("sparse_attention")
     def attend(

@@ -94,7 +94,12 @@ class CpuKernels(Kernels):
         return pack_panels(weight, self._weight_memory)
 
     def pack_experts(self, gate_up: Tensor, down: Tensor, first: int, total: int) -> Experts:
-        return Packed(_experts, gate_up, down, first)
+        return Packed(_experts, gate_up, down, (), first)
+
+    def pack_biased_experts(
+        self, gate_up: Tensor, down: Tensor, biases: tuple[Tensor, Tensor], first: int, total: int
+    ) -> Experts:
+        return Packed(_experts, gate_up, down, biases, first)
 
     def cutoffs(self, logits: Tensor, settings: DrawParams, shortlist: int | None) -> Tensor:
         return sampling.find_cutoffs(logits.float(), *settings)

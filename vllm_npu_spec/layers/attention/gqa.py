@@ -47,6 +47,7 @@ class GqaImpl(AttentionImpl, Stateful):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
         **extras: Any,
     ) -> None:
         unusual = {
@@ -58,7 +59,7 @@ class GqaImpl(AttentionImpl, Stateful):
         }
         if used := [name for name, value in unusual.items() if value is not None]:
             raise ValueError(f"vllm-npu-spec has no attention with {used[0]}. Use another model.")
-        self.scale = scale
+        self.scale, self.sinks = scale, sinks  # [H]: a score that takes weight, and has no value
         shape = num_kv_heads or num_heads, head_size, torch.get_default_dtype()
         tensors = PagedTensor("key", *shape), PagedTensor("value", *shape)
         self.pages: Pages = Pages(tensors, sliding_window, any_group=True)
@@ -88,6 +89,10 @@ class GqaImpl(AttentionImpl, Stateful):
             plan = partial(kernels.plan_block, meta.span, window)
             attend = meta.shared(f"block, window {window}", plan)
             return output.copy_(attend(query, key, value, cache, self.scale))
+        if self.sinks is not None:
+            out, lse = meta.paged(query, cache, self.scale, window=window, with_lse=True)
+            assert lse is not None
+            return torch.mul(out, (lse - self.sinks).sigmoid()[..., None], out=output)
         if meta.keyless is None:
             return meta.paged.into(output, query, cache, self.scale, window)
         result = meta.shard.attend(meta.paged, meta.keyless, query, None, cache, self.scale)

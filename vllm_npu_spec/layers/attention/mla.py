@@ -115,11 +115,16 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
         self, meta: Metadata, query_rope: Tensor, compressed: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """As `_store`, and also return the new latents and rotary keys."""
-        latent, key_rope = compressed.split([self.latent_size, self.rope_size], -1)
-        query_rope, key_rope = self._latents(meta).rotate(query_rope, key_rope[:, None])
-        latent = self.parts.kv_a_layernorm(latent)[:, None]
+        query_rope, latent, key_rope = self._new_keys(meta, query_rope, compressed)
         get_device().kernels.write_kv(latent, key_rope, self.kv_cache, meta.slot_mapping)
         return query_rope, latent, key_rope
+
+    def _new_keys(
+        self, meta: Metadata, query_rope: Tensor, compressed: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        latent, key_rope = compressed.split([self.latent_size, self.rope_size], -1)
+        query_rope, key_rope = self._latents(meta).rotate(query_rope, key_rope[:, None])
+        return query_rope, self.parts.kv_a_layernorm(latent)[:, None], key_rope
 
     def _expand(self, latent: Tensor, key_rope: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values of every head."""

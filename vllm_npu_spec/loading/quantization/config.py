@@ -98,3 +98,23 @@ class CompressedTensorsConfig(W8A8Config):
         config = config or getattr(hf_config, "compression_config", None) or {}
         self.model = model_name
         self.contents = formats.read_compressed_tensors(model_name, revision, config)
+
+
+@register_quantization_config("gpt_oss_mxfp4")
+class WidenedConfig(W8A8Config):
+    """No layer is quantized: the model widens its experts as it loads them."""
+
+    def get_name(self) -> str:
+        return "gpt_oss_mxfp4"
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        is_mxfp4 = hf_quant_cfg.get("quant_method") in ("mxfp4", "gpt_oss_mxfp4")
+        return "gpt_oss_mxfp4" if is_mxfp4 and hf_config.model_type == "gpt_oss" else None
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self.model, self.contents = model_name, formats.Contents({}, rotated=False)

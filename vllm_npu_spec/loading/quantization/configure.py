@@ -6,12 +6,11 @@ from vllm_npu_spec.loading.quantization.formats import find_description, unsuppo
 from vllm_npu_spec.loading.quantization.loader import LOAD_FORMAT
 from vllm_npu_spec.loading.rotation import check_rotation
 from vllm_npu_spec.loading.unloaded import CHECKED_FORMAT
-from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.registry import HEADS
 
 
 def check_method(method: str) -> None:
-    if method not in ("ascend", "compressed-tensors"):
+    if method not in ("ascend", "compressed-tensors", "gpt_oss_mxfp4"):
         raise unsupported("This model", f"the quantization method {method}")
 
 
@@ -23,14 +22,6 @@ def configure_quantization(config: VllmConfig) -> None:
     if config.quant_config is None:
         config.quant_config = VllmConfig.get_quantization_config(model, load)
     quantized = config.quant_config
-    if quantized and quantized.contents.int8_cache:
-        logger.warning_once(
-            "%s has scales for an int8 KV cache (C8). vllm-npu-spec ignores them and keeps the "
-            "cache in %s. That costs no accuracy, but up to %d times the cache memory for a token, "
-            "so as few as %d%% as many tokens fit.",
-            *(model.model, str(model.dtype).removeprefix("torch.")),
-            *(model.dtype.itemsize, 100 // model.dtype.itemsize),
-        )
     if spec and spec.method == "draft_model":
         _detect(spec.draft_model_config)
         quantized = VllmConfig.get_quantization_config(spec.draft_model_config, load) or quantized

@@ -23,7 +23,8 @@ MODELSLIM_FEATURES = {
     "reduce_quant_type": "quantized communication",
     "group_size": "per-group weight scales",
 }
-INT8_CACHE_KEYS = ("kv_cache_type", "kv_quant_type", "fa_quant_type", "indexer_quant_type")
+INT8_CACHE_KEYS = ("kv_cache_type", "kv_quant_type", "fa_quant_type")
+INT8_INDEXER = re.compile(r"\.(\d+)\.self_attn\.indexer\.quant_type$")
 # What serves only an int8 cache. An indexer's two rotations cancel in its scores.
 INT8_CACHE_TENSORS = re.compile(
     r"\.(kv_cache_(scale|offset)|fa3?_[qkv]\.(scale|offset)|quant_type|indexer\.[qk]_rot)$"
@@ -53,7 +54,10 @@ class Contents:
     rotated: bool  # The hidden states are in another basis than the float model's.
     rotation_file: str | None = None  # holds that rotation
     has_gain: bool = False  # The gain that the rotation took from the last norm is stored too.
-    int8_cache: bool = False  # It has scales for one.
+    # It was made for a cache with keys in int8, and for one with the indexer's: of all, or of some.
+    int8_keys: bool = False
+    int8_index: bool = False
+    int8_index_layers: frozenset[int] = frozenset()
 
 
 def _checked(model: str, stored: dict[str, int]) -> dict[str, int]:
@@ -125,7 +129,13 @@ def read_modelslim(model: str, revision: str | None) -> Contents:
         rotated=quarot is not None or rotation_file is not None or has_gain,
         rotation_file=rotation_file,
         has_gain=has_gain,
-        int8_cache=any(description.get(key) for key in INT8_CACHE_KEYS),
+        int8_keys=any(description.get(key) for key in INT8_CACHE_KEYS),
+        int8_index=bool(description.get("indexer_quant_type")),
+        int8_index_layers=frozenset(
+            int(found[1])
+            for name, kind in description.items()
+            if (found := INT8_INDEXER.search(name)) and kind != "FLOAT"
+        ),
     )
 
 

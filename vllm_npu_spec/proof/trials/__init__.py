@@ -9,7 +9,8 @@ FILES = {
     "rowwise": "linear rms_norm add_rms_norm swiglu rope int8_linear int8_norm by_head",
     "attention": "write_kv latents merge dense_attention eager_attention attention "
     "latent_attention lengths indexer sparse_attention",
-    "experts": "route experts int8_experts shared_experts travel",
+    "int8_cache": "quantize int8_indexer int8_attention",
+    "experts": "route experts biased_experts int8_experts shared_experts travel",
     "delta": "delta",
     "sampling": "sampling",
 }

@@ -23,7 +23,7 @@ TIMED_LENGTH = 2048
 CHUNK = 150  # tokens of a prefill
 
 
-def _lengths(load: Load, first: int = 0) -> list[int]:
+def lengths_of(load: Load, first: int = 0) -> list[int]:
     return list(
         islice(cycle([TIMED_LENGTH] if load.timed else LENGTHS), first, first + load.segments)
     )
@@ -108,7 +108,7 @@ def dense_attention(
 
 
 def attention(load: Load, rows: int, **sizes: Any) -> Trial:
-    return _paged(load, [rows] * load.segments, _lengths(load), True, **sizes)
+    return _paged(load, [rows] * load.segments, lengths_of(load), True, **sizes)
 
 
 latent_attention = attention
@@ -117,7 +117,7 @@ latent_attention = attention
 def eager_attention(load: Load, rows: int, **sizes: Any) -> Trial:
     """GQA takes a chunk of a prompt in the same call."""
     chunk = [] if load.timed or sizes.get("latent") or not sizes["causal"] else [CHUNK]
-    lens = _lengths(load) + [4 * n for n in chunk]
+    lens = lengths_of(load) + [4 * n for n in chunk]
     return _paged(load, [rows] * load.segments + chunk, lens, False, **sizes)
 
 
@@ -142,7 +142,7 @@ def _paged(
     if sharded and query_lens[0] > 1:  # The call covers only the history, and has no mask.
         sizes |= dict(causal=False, slack=0)
     case = Requests(query_lens, seq_lens, mla=bool(latent), prefix=True, dtype=load.dtype, **sizes)
-    case.with_lse = sharded
+    case.with_lse |= sharded
     scale, ups = 3 * case.query.shape[-1] ** -0.5, []
     if latent and not sharded:
         shapes = (latent[0], LATENT), (LATENT, latent[1])
@@ -153,7 +153,7 @@ def _paged(
     def prepare(kernels: Kernels, plan: Any, ups: list[Tensor], own: list[Tensor]) -> Any:
         paged: PagedAttention
         paged, cache, query, rope = plan
-        if sharded:
+        if case.with_lse:
             return partial(case.run, *plan)
         if latent:
             query = query[..., : latent[0]]
@@ -172,7 +172,7 @@ def _paged(
         plan,
         lambda: prepare(REFERENCE, case.on_host(), *in_float32((ups, own)))(),
         captured=captured,
-        change=partial(case.set_lengths, _lengths(load, 2)) if causal else None,
+        change=partial(case.set_lengths, lengths_of(load, 2)) if causal else None,
     )
 
 
@@ -185,13 +185,13 @@ def _own_keys(case: Requests) -> list[Tensor]:
 def _sparse(
     work: Callable[..., Any], load: Load, heads: int, index_heads: int, count: int
 ) -> Trial:
-    lens = [load.rows] * load.segments, _lengths(load)
+    lens = [load.rows] * load.segments, lengths_of(load)
     requests = Requests(*lens, heads, mla=True, prefix=True, dtype=load.dtype)
     case = Indexed(requests, index_heads, count)
     return Trial(
         lambda graph_params: partial(case.found, work, graph_params),
         partial(case.expected, work),
-        change=partial(requests.set_lengths, _lengths(load, 2)),
+        change=partial(requests.set_lengths, lengths_of(load, 2)),
     )
 
 

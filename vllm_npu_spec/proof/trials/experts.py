@@ -47,6 +47,8 @@ def _weights(load: Load, hidden: int, inner: int, bits: int, ids: range) -> list
 
 
 def _pack(kernels: Kernels, weights: list[Any], first: int, total: int) -> Experts:
+    if len(weights) > 2:
+        return kernels.pack_biased_experts(weights[0], weights[1], weights[2], first, total)
     pack = kernels.pack_experts if isinstance(weights[0], Tensor) else kernels.pack_int8_experts
     return pack(weights[0], weights[1], first, total)
 
@@ -56,7 +58,14 @@ def _choices(tokens: int, total: int, top_k: int) -> tuple[Tensor, Tensor]:
 
 
 def experts(
-    load: Load, hidden: int, inner: int, top_k: int, bits: int, local: int, total: int
+    load: Load,
+    hidden: int,
+    inner: int,
+    top_k: int,
+    bits: int,
+    local: int,
+    total: int,
+    biased: bool = False,
 ) -> Trial:
     """With other ranks' experts, this rank has the last ones."""
     first, x = total - local, load.randn(load.tokens, hidden)
@@ -70,10 +79,12 @@ def experts(
         return lambda: layer(*inputs)[skipped:]
 
     matrices = _weights(load, hidden, inner, bits, range(first, total))
+    if biased:  # so large that some values are clamped
+        matrices.append((load.randn(local, 2 * inner, scale=5), load.randn(local, hidden, scale=5)))
     return on_both(prepare, matrices, x, weights, ids, limit=INT8_LIMIT if bits else 0)
 
 
-int8_experts = experts
+int8_experts, biased_experts = experts, partial(experts, biased=True)
 
 
 def shared_experts(load: Load, hidden: int, inner: int) -> Trial:

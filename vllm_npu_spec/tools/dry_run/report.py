@@ -77,7 +77,7 @@ def _decode(step: Step, worker: Any, options: Namespace, context: int) -> dict:
     steps = min(STEADY_STEPS, (worker.model_config.max_model_len - context) // (k + 1))
     updates = _mean_updates(launcher.graphs.tasks_of(size, k), batch, steps) if size else 0
     host = estimate.STEP + estimate.host_seconds(step.launches, updates)
-    overlaps = worker.scheduler_config.async_scheduling and batch.slack == launcher.decisions.slack
+    overlaps = worker.scheduler_config.async_scheduling and not launcher.waits_before(batch)
     estimates = {}
     for name, chip in estimate.CHIPS.items():
         by_part: defaultdict[str, float] = defaultdict(float)

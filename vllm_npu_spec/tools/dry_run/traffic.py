@@ -99,6 +99,12 @@ class Meter:
         )
         return Traffic(moved, kv=kv, flops=flops * self.context, attends=True)
 
+    _npu_quant_lightning_indexer = _npu_lightning_indexer
+
+    def _npu_kv_quant_sparse_flash_attention(self, named: dict, result: Any) -> Traffic:
+        apart = {"query_rope": named["query"][..., :0], "key_rope": named["key"][..., :0]}
+        return self._npu_sparse_flash_attention({"sparse_block_size": 1} | named | apart, result)
+
     def _npu_sparse_flash_attention(self, named: dict, result: Any) -> Traffic:
         """Each query gathers its own keys, even where a request's queries all need the same."""
         query, indices, run = named["query"], named["sparse_indices"], named["sparse_block_size"]

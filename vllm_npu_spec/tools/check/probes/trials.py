@@ -34,6 +34,7 @@ GROUPS = dict(ROUTING, num_groups=4, top_groups=2)
 PAGED = dict(rows=4, slack=3, sharded=False)
 GQA = dict(PAGED, heads=8, kv_heads=2, head_size=128, window=None, causal=True)
 MLA = dict(PAGED, heads=6, latent=[128, 128])  # Six heads need padding.
+SPARSE = dict(heads=3, index_heads=32, count=2048)
 DELTA: Sizes = dict(heads=6, group=3, key_size=128, value_size=128, state_dtype="float32")
 HALF_DELTA = DELTA | {"state_dtype": str(DTYPE).removeprefix("torch.")}
 DRAFTS = (5, 4), (9, 8), (2, 1)
@@ -59,6 +60,7 @@ PROBES = {
     "experts": Trials("experts", _experts(16)),
     "remote_experts": Trials("experts", _experts(4)),
     "masked_experts": Trials("experts", _experts(4), "grouped"),
+    "biased_experts": Trials("biased_experts", _experts(16, 4)),
     "side_stream": Trials("shared_experts", [dict(hidden=256, inner=128)], "side_stream"),
     "int8_linear": Trials("int8_linear", [dict(LINEAR, bits=8, static=x) for x in (False, True)]),
     "int8_experts": Trials("int8_experts", _experts(16, 4, bits=8), "grouped"),
@@ -74,6 +76,9 @@ PROBES = {
         "attention", [GQA, GQA | {"window": 32}, GQA | {"causal": False}], "masked"
     ),
     "sparse_mla": Trials("latent_attention", [MLA], "sparse"),
+    "quantize": Trials("quantize", [{"width": 128}]),
+    "int8_indexer": Trials("int8_indexer", [SPARSE, SPARSE | {"index_heads": 64}]),
+    "int8_attention": Trials("int8_attention", [SPARSE]),
     "delta_prefill": Trials("delta", [x | {"chunks": [2, 64, 150]} for x in (DELTA, HALF_DELTA)]),
     "delta_rollback": Trials("delta", [DELTA], "", DRAFTS),
     "delta_half_state": Trials("delta", [HALF_DELTA], "", DRAFTS),

@@ -77,6 +77,16 @@ def swiglu(input: Tensor, dim: int) -> Tensor:
     return (F.silu(gate) * up).to(input.dtype).contiguous()
 
 
+@kernel("npu_clipped_swiglu")
+def clipped_swiglu(x: Tensor, alpha: float, limit: float, bias: float, interleaved: bool) -> Tensor:
+    require_floats(x)
+    require_contiguous(x=x)
+    require(x.dim() > 1 and x.shape[-1] % 2 == 0, "needs two dimensions, of which the last is even")
+    a, b = x.float().unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.float().chunk(2, -1)
+    a, b = a.clamp(max=limit), b.clamp(-limit, limit)
+    return (a * torch.sigmoid(alpha * a) * (b + bias)).to(x.dtype).contiguous()
+
+
 @kernel("npu_mrope")
 def mrope(
     positions: Tensor,

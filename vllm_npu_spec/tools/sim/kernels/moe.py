@@ -214,7 +214,7 @@ def grouped_matmul(
     bounds = _group_bounds(group_list, group_list_type, len(weight), len(x))
     dtype = x.dtype if output_dtype is None else DTYPES.get(output_dtype)
     bias, quantized, int4 = _only(bias, "bias"), x.dtype == torch.int8, weight.dtype == torch.int32
-    require(int4 or bias is None, "npu-sim models a bias only for int4 weights")
+    require(int4 or not quantized or bias is None, "npu-sim models no bias for int8 weights")
     if per_token is not None:
         fits = (per_token.dtype, per_token.shape) == (torch.float32, x.shape[:1])
         require(fits, "per_token_scale must be float32 [M]")
@@ -234,6 +234,9 @@ def grouped_matmul(
         require_floats(x, weight)
         require(dtype == x.dtype, "output_dtype must be x's dtype")
         require(scale is None and per_token is None, "scales need int8 inputs")
+        needed = torch.float16 if dtype == torch.float16 else torch.float32
+        fits = bias is None or (bias.dtype, bias.shape) == (needed, weight.shape[::2])
+        require(fits, f"{dtype} needs a {needed} bias [E, N]")
     if x.is_meta:
         return None
 
@@ -247,6 +250,7 @@ def grouped_matmul(
             y[start:end] = int8_product(x[start:end], weight[expert]).float() * scale[expert]
         else:
             y[start:end] = x[start:end].float() @ weight[expert].float()
+            y[start:end] += 0 if bias is None else bias[expert]
     return [(y if per_token is None else y * per_token[:, None]).to(dtype)]
 
 

@@ -91,6 +91,84 @@ def lightning_indexer(
     return indices, query.new_empty(0)
 
 
+@kernel("npu_quant_lightning_indexer")
+def quant_lightning_indexer(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    query_dequant_scale: Tensor,
+    key_dequant_scale: Tensor,
+    query_quant_mode: int,
+    key_quant_mode: int,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_key: Tensor,
+    block_table: Tensor,
+    layout_query: str,
+    layout_key: str,
+    sparse_count: int,
+    sparse_mode: int,
+) -> Tensor:
+    require(query.dtype == key.dtype == torch.int8, "query and key must be int8")
+    require(query_quant_mode == key_quant_mode == 0, "both quant modes must be 0")
+    halves = dict(weights=weights, query_scale=query_dequant_scale, key_scale=key_dequant_scale)
+    require(
+        {x.dtype for x in halves.values()} == {torch.float16}, "weights and scales need float16"
+    )
+    require_contiguous(query=query, key=key, **halves)
+    fits = (query_dequant_scale.shape, key_dequant_scale.shape) == (query.shape[:2], key.shape[:3])
+    require(fits, "the scales must be [T, N] and [blocks, block_size, 1]")
+    require(1 <= sparse_count <= 2048, "sparse_count must be 1 to 2048")
+    is_real = not (STATE.capture or query.is_meta)
+    keys = key * key_dequant_scale[..., None].float() if is_real else _like(key, torch.float32)
+    return lightning_indexer(
+        *(query.float(), keys, (weights * query_dequant_scale).float()),
+        *(actual_seq_lengths_query, actual_seq_lengths_key, block_table),
+        *(layout_query, layout_key, sparse_count, sparse_mode),
+    )[0]
+
+
+def _like(x: Tensor, dtype: torch.dtype, width: int = 0) -> Tensor:
+    """For the limits alone, where there are no values."""
+    return torch.empty((*x.shape[:-1], width or x.shape[-1]), dtype=dtype, device="meta")
+
+
+@kernel("npu_kv_quant_sparse_flash_attention")
+def kv_quant_sparse_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_indices: Tensor,
+    scale_value: float,
+    key_quant_mode: int,
+    value_quant_mode: int,
+    block_table: Tensor,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_kv: Tensor,
+    layout_query: str,
+    layout_kv: str,
+    sparse_mode: int,
+    attention_mode: int,
+) -> Tensor:
+    """The page gives the result the query's width, and the wheel's own rule 64 less."""
+    require(key_quant_mode == value_quant_mode == 2, "both quant modes must be 2")
+    require(key.dtype == value.dtype == torch.int8, "key and value must be int8")
+    require(value.data_ptr() == key.data_ptr(), "key and value must share their data")
+    require_contiguous(query=query, key=key, value=value)
+    widths = 512, 64 * query.element_size(), 16
+    require((query.shape[-1], key.shape[-1]) == (576, sum(widths)), "D must be 576, and 656 bytes")
+    latents, ropes = _like(key, query.dtype, 512), _like(key, query.dtype, 64)
+    if not (STATE.capture or query.is_meta):
+        values, ropes, scales = (part.contiguous() for part in key.split(widths, -1))
+        latents = (values * scales.view(torch.float32).repeat_interleave(128, -1)).to(query.dtype)
+        ropes = ropes.view(query.dtype)
+    own, rotary = (part.contiguous() for part in query.split([512, 64], -1))
+    return sparse_flash_attention(
+        *(own, latents, latents, sparse_indices, scale_value, block_table),
+        *(actual_seq_lengths_query, actual_seq_lengths_kv, rotary, ropes, 1),
+        *(layout_query, layout_kv, sparse_mode, attention_mode),
+    )[0]
+
+
 @kernel("npu_sparse_flash_attention")
 def sparse_flash_attention(
     query: Tensor,
