@@ -20,7 +20,7 @@ pytestmark = [
 ]
 
 CHILD = """
-import json, sys
+import json, os, sys
 
 def only_loopback(event, args):
     if event == "socket.getaddrinfo" and args[0] not in ("127.0.0.1", "localhost", None):
@@ -46,7 +46,8 @@ for model, head in json.loads(sys.argv[2]):
         found.append([list(tokens), contents, _fingerprint(config.model_config, None)])
         llm.llm_engine.engine_core.shutdown()
     assert found[0] == found[1], found
-    print("SAME", model, folder_of(f"org/{model}"))
+    assert os.path.isfile(folder_of(f"org/{model}") + "/config.json")
+    print("SAME")
 """
 
 
@@ -55,8 +56,6 @@ class Hub(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         name, _, action = url.path.removeprefix("/api/v1/models/org/").partition("/")
         folder, wanted = FILES / name, parse_qs(url.query).get("FilePath", [""])[0]
-        if not url.path.startswith("/api/v1/"):
-            self.server.strays.append(self.path)
         if name and action == "repo" and (folder / wanted).is_file():
             return self.answer(200, (folder / wanted).read_bytes())
         if not name or not folder.is_dir() or action == "repo":
@@ -94,18 +93,17 @@ def test_a_name_on_the_hub_serves_as_its_folder_does(tmp_path):
         ("llmcompressor-dynamic", None),
     ]
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.strays, address = [], f"http://127.0.0.1:{hub.server_port}"
+        address = f"http://127.0.0.1:{hub.server_port}"
         Thread(target=hub.serve_forever, daemon=True).start()
         env = os.environ | {
             "VLLM_USE_MODELSCOPE": "true",
             "MODELSCOPE_ENDPOINT": address,
             "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
-            "HF_ENDPOINT": address,
+            "HF_ENDPOINT": address,  # which has none of its files
             "HF_HUB_OFFLINE": "0",
             **dict.fromkeys(("MODELSCOPE_CACHE", "MODELSCOPE_HOME", "HF_HOME"), str(tmp_path)),
         }
         command = [sys.executable, "-c", CHILD, FILES, json.dumps(cases)]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         hub.shutdown()
-    print(done.stdout[-3000:], hub.strays)
     assert done.stdout.count("SAME") == len(cases), done.stderr[-6000:]

@@ -21,6 +21,7 @@ from tests.helpers.engine import (
     with_good_drafter,
     worker_of,
 )
+from tests.helpers.models.hybrid import HYBRIDS
 from tests.helpers.models.targets import VOCAB
 from tests.helpers.oracle import TOKENIZER, assert_sampled
 from tests.helpers.workload import EXTREMES, assert_right_length, random_options, random_prompt
@@ -29,7 +30,7 @@ from vllm_npu_spec.adapter.refusals.requests import ENGINE_FIELDS, SAMPLER_FIELD
 MAX_LEN = BLOCK + 24
 PROMPT = TokensPrompt(prompt_token_ids=[1, 2, 3])
 SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 9))]
-MORE_FAMILIES = {20: "glm5", 23: "qwen3_5_moe"}  # by seed
+MORE_FAMILIES = {20: "glm5", 23: "qwen3_5_moe", 26: "qwen3_5_moe"}  # by seed
 SEEDS += [pytest.param(seed, marks=pytest.mark.slow) for seed in MORE_FAMILIES]
 
 
@@ -47,11 +48,11 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
         max_model_len=MAX_LEN,
         max_num_seqs=5,
         max_num_batched_tokens=rng.choice([48, 200]),
-        num_gpu_blocks_override=6,
+        num_gpu_blocks_override=6 + (family in HYBRIDS),
         async_scheduling=seed % 4 != 2,
     )
     with engine(target, spec, [rng.randint(1, 3), 5], **options) as llm:
-        core, live, checked = llm.llm_engine, {}, 0
+        core, live, checked, hits = llm.llm_engine, {}, 0, 0
         pool = core.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
         free_blocks, sent = pool.get_num_free_blocks(), 0
         drafter, worker, rides, ridden = good_drafter_logits(zoo, family), worker_of(llm), 0, 0
@@ -78,7 +79,7 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
                     output = list(result.outputs[0].token_ids)
                     assert_sampled(target, prompt, output, params)
                     assert_right_length(prompt, output, params, MAX_LEN)
-                    checked += 1
+                    checked, hits = checked + 1, hits + bool(result.num_cached_tokens)
             if rides < (rides := stats_of(llm)["prefill_replays"]):
                 for name, (text, drafts) in read_rows(worker).items():
                     del drafts[max(0, MAX_LEN - len(text)) :]
@@ -90,6 +91,7 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
         for _ in range(3):  # The step in flight, and the notice of the last finished requests.
             core.engine_core.get_output()
         assert not live and checked > 30 and ridden > 0
+        assert hits > 0 or family not in HYBRIDS
         assert pool.get_num_free_blocks() == free_blocks
         assert not worker_of(llm).runner.requests
         assert counters(llm)[1][0] > 0

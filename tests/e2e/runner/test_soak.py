@@ -14,7 +14,7 @@ import psutil
 import pytest
 from vllm import SamplingParams
 
-from tests.helpers.engine import BLOCK, DTYPE, drafted_by
+from tests.helpers.engine import BLOCK, DTYPE, drafted_by, with_good_drafter
 from tests.helpers.models.targets import VOCAB
 from tests.helpers.oracle import assert_sampled
 from tests.helpers.server import REQUEST_SECONDS, serve
@@ -51,9 +51,12 @@ def snapshot(server):
 
 @pytest.mark.slow
 @pytest.mark.timeout(0)  # Each request has its own limit.
-def test_soak(zoo, tmp_path, capsys):
+@pytest.mark.parametrize("is_hybrid", [False, True], ids=["llama", "hybrid"])
+def test_soak(zoo, tmp_path, capsys, is_hybrid):
     vocab = int(os.environ.get("SOAK_VOCAB", VOCAB))
     target, spec = zoo.target(vocab_size=vocab), drafted_by(zoo.noisy(vocab_size=vocab), 3)
+    if is_hybrid:
+        target, spec = with_good_drafter(zoo, "qwen3_5_moe", 3, vocab_size=vocab)
     size = int(os.environ.get("SOAK_REQUESTS", "500")) // ROUNDS
     flags = [target.path, "--dtype", DTYPE, "--speculative-config", json.dumps(spec)]
     flags += ["--max-model-len", MAX_LEN, "--max-num-seqs", 16, "--max-num-batched-tokens", 256]
@@ -77,12 +80,12 @@ def test_soak(zoo, tmp_path, capsys):
             before = now
         sleep(2)
         client.post("/v1/completions", json={"prompt": [1], "max_tokens": 1})  # Renews the gauge.
-        usage, preemptions = map(
-            server.metric, ("vllm:kv_cache_usage_perc", "vllm:num_preemptions_total")
-        )
+        names = "kv_cache_usage_perc", "num_preemptions_total", "prefix_cache_hits_total"
+        usage, preemptions, hits = (server.metric(f"vllm:{name}") for name in names)
     with capsys.disabled():
-        print(f"\n{checked} checked; {preemptions=}; by fifth: {memory=} MiB, acceptance {rates}")
-    assert usage == [0] and preemptions[0] > 0
+        print(f"\n{checked} checked; {preemptions=}; {hits=}")
+        print(f"By fifth: {memory=} MiB, acceptance {rates}")
+    assert usage == [0] and preemptions[0] > 0 and hits[0] > 0
     assert memory[-1] < 1.03 * memory[1]
     least = 0.15 if vocab == VOCAB else 0.05  # Among more words, the draft's noise upsets more.
     assert min(rates) > least and max(rates) - min(rates) < 2 / size**0.5

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
 from vllm_npu_spec.cache.pool import Cache
 
@@ -59,8 +60,11 @@ def _fingerprint(model: ModelConfig, downloads: str | None) -> str:
 
 
 def _weight_files(model: ModelConfig, downloads: str | None) -> list[Path]:
-    """Empty if the weights are neither in a folder nor in Hugging Face's cache."""
-    folder = Path(model.model)
+    """Empty if the weights are neither in a folder nor in a hub's cache."""
+    cached = maybe_download_from_modelscope(
+        model.model, model.revision, downloads, None, "config.json"
+    )
+    folder = Path(cached or model.model)
     if not folder.is_dir():
         place = {"revision": model.revision, "cache_dir": downloads}
         with suppress(OSError, ValueError):

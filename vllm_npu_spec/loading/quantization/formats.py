@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm import envs
+from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.repo_utils import (
     any_pattern_in_repo_files,
@@ -153,7 +154,9 @@ def read_compressed_tensors(model: str, revision: str | None, config: dict[str, 
             raise unsupported(model, f"a rotation at run time (the transform {name})")
     # The files show what `targets` and `ignore` came to, also for a router or an MTP module,
     # which the exporter never saw as linear layers and so lists in neither.
-    headers = get_safetensors_params_metadata(model, revision=revision)
+    # vLLM would ask Hugging Face for the headers of ModelScope's files.
+    fetched = maybe_download_from_modelscope(model, revision, allow_patterns="*.safetensors")
+    headers = get_safetensors_params_metadata(fetched or model, revision=revision)
     tensors = {
         name: 8 if header["dtype"] == "I8" and not name.endswith("_zero_point") else 0
         for name, header in headers.items()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 from pydantic import ValidationError
+from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
 from vllm_npu_spec.tools.dry_run.options import UsageError
 
@@ -31,6 +32,8 @@ def folder_of(model: str) -> str:
     if Path(model).is_dir():
         return model
     try:
+        if folder := maybe_download_from_modelscope(model, allow_patterns="*.json"):
+            return folder
         config = hf_hub_download(model, "config.json")
     except (OSError, ValueError) as error:
         raise UsageError(
