@@ -33,12 +33,15 @@ class Hy3Mtp(SharedHeadMtp, hy_v3_mtp.HYV3MTP):
         _fill_published_keys(vllm_config.speculative_config.draft_model_config.hf_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
 
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        return self.model.embed_tokens(input_ids)
+
     def forward(
         self, input_ids: Tensor, positions: Tensor, hidden_states: Tensor, **unused: Any
     ) -> tuple[Tensor, Tensor]:
         """vLLM blanks the first embedding by a mask as an index, which no graph can hold."""
         (module, *_) = self.model.layers.values()
-        embeds = self.model.embed_tokens(input_ids).masked_fill((positions == 0)[:, None], 0)
+        embeds = self.embed_input_ids(input_ids).masked_fill((positions == 0)[:, None], 0)
         joined = module.eh_proj(torch.cat([module.enorm(embeds), module.hnorm(hidden_states)], -1))
         hidden, _ = module.final_layernorm(*module.mtp_block(positions, joined, None))
         return hidden, hidden

@@ -66,6 +66,7 @@ def test_a_proxy_that_names_no_transfer_and_two_prefillers_with_one_id(zoo, plug
         assert_only_replays(stats_of(last.llm))
         # For a call with several prompts, the decoder gets the answer for one of them.
         transfer = prefill(one, prompts[0])
+        assert "transfer_id" not in transfer  # The server would append to it.
         for prompt in (other, prompts[0]):
             output = last.decode(prompt, dict(transfer), one)
             assert_greedy(target, [prompt], [list(output.token_ids)])

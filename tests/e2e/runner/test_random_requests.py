@@ -61,10 +61,11 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
             return sent < (50 if preemptions(llm) else 200)
 
         while wants_more() or core.has_unfinished_requests():
-            while wants_more() and rng.random() < 0.4:
+            pressure = 0.4 if sent < 60 else 0.8
+            while wants_more() and rng.random() < pressure:
                 sent += 1
                 name, prompt = f"r{sent}", random_prompt(rng, MAX_LEN - 1)
-                if rng.random() < 0.4:  # It will soon want another block.
+                if rng.random() < pressure:  # It will soon want another block.
                     prompt = prompt[: BLOCK - 3] + [1] * (BLOCK - 3 - len(prompt))
                 params = SamplingParams(**random_options(rng))
                 live[name] = prompt, params

@@ -49,7 +49,9 @@ def _take_vllm_ascends_line(config: VllmConfig) -> None:
     transfer.kv_connector, transfer.kv_connector_module_path = "MooncakeConnector", None
     # Its lines give short ids such as "0", and a decoder remembers an id's address.
     transfer.engine_id = f"{transfer.engine_id}-{random_uuid()}"
-    transfer.kv_connector_extra_config = extra | {FIRST_PORT: int(transfer.kv_port)}
+    # Its proxy passes on one offer for a call, so any others wait for their lease to end.
+    own = {"kv_lease_duration": 30, FIRST_PORT: int(transfer.kv_port)}
+    transfer.kv_connector_extra_config = own | extra
 
 
 def _check_name(transfer: KVTransferConfig, device: Device) -> None:

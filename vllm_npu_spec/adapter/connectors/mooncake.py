@@ -39,6 +39,13 @@ class RemotePrefill(RemoteDecode):
     remote_bootstrap_addr: Name
 
 
+class Offer(msgspec.Struct):
+    """In a prefiller's answer. vLLM would add each prompt's number to a `transfer_id` there."""
+
+    id: Name
+    prompt: Name  # a digest
+
+
 def _digest(request: Request) -> str:
     return hashlib.blake2b(array("q", request.prompt_token_ids), digest_size=8).hexdigest()
 
@@ -55,9 +62,12 @@ class MooncakeConnector(CheckedParams, VerifiedLoads, stock.MooncakeBaseConnecto
     def checked(self, params: dict[str, Any], request: Request) -> dict[str, Any]:
         if params.get("do_remote_decode") and params.get("transfer_id") is None:
             params["transfer_id"] = random_uuid()
-            params["prompt_digest"] = _digest(request)
-        elif params.get("prompt_digest") and params["prompt_digest"] != _digest(request):
-            raise ValueError("they are for another prompt, or for another of this call's prompts")
+            params["offer"] = {"id": params["transfer_id"], "prompt": _digest(request)}
+        elif "offer" in params:
+            offer = msgspec.convert(params["offer"], Offer)
+            if offer.prompt != _digest(request):
+                raise ValueError("they are for another prompt, or another of this call's prompts")
+            params["transfer_id"] = offer.id
         for flag, fields, wrong_role in (
             ("do_remote_prefill", RemotePrefill, "kv_producer"),
             ("do_remote_decode", RemoteDecode, "kv_consumer"),
@@ -74,8 +84,9 @@ class MooncakeConnector(CheckedParams, VerifiedLoads, stock.MooncakeBaseConnecto
             request = copy.copy(request)
             request.status = RequestStatus.FINISHED_LENGTH_CAPPED
         is_offered, answer = super().request_finished_all_groups(request, block_ids)
-        if is_offered and "prompt_digest" in (params := request.kv_transfer_params):
-            answer = {name: params[name] for name in ("transfer_id", "prompt_digest")} | {
+        if is_offered and "offer" in (params := request.kv_transfer_params):
+            answer = {
+                "offer": params["offer"],
                 "do_remote_prefill": True,
                 "remote_engine_id": self.engine_id,
                 "remote_bootstrap_addr": self._address,
