@@ -49,7 +49,8 @@ def test_a_switch_that_is_neither_on_nor_off(zoo):
 @pytest.mark.parametrize(("is_on", "way"), [(True, "side_stream"), (False, "inline")])
 def test_binding_and_overlap(zoo, monkeypatch, is_on, way):
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    os.environ.pop("CPU_AFFINITY_CONF", None)
+    for name in ("CPU_AFFINITY_CONF", "NPU_SPEC_WAYS"):
+        os.environ.pop(name, None)
     given = dict.fromkeys((vllm_ascend.BINDING, vllm_ascend.OVERLAP), is_on)
     with engine(zoo.target("glm4_moe"), batch_sizes=[1], additional_config=given) as llm:
         assert stats_of(llm)["ways"]["shared_experts"] == way
