@@ -18,7 +18,7 @@ class Int8Cache(NamedTuple):
     """Of sparse attention."""
 
     latents: bool = False
-    index: bool = False
+    indexer: bool = False
     index_layers: frozenset[int] = frozenset()  # if the checkpoint allows it only for some
 
 

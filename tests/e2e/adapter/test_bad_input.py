@@ -23,8 +23,8 @@ from vllm_npu_spec.devices import get_device
         (dict(pipeline_parallel_size=2), "pipeline parallelism. Start without"),
         (dict(kv_cache_dtype="fp8"), "dtype fp8. Start without --kv-cache-dtype"),
         (
-            dict(kv_transfer_config={"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_both"}),
-            "vllm-ascend's own class.*--kv-transfer-config",
+            dict(kv_transfer_config={"kv_connector": "AscendStoreConnector", "kv_role": "kv_both"}),
+            "per-layer hook.*--kv-transfer-config",
         ),
         (dict(runner="pooling", convert="embed"), "pooling models"),
         (dict(block_size=48), "no block size 48. Drop --block-size"),

@@ -173,6 +173,15 @@ def test_a_cache_with_no_room_for_a_snapshot_serves_without_one(zoo):
 
 
 @slow
+def test_under_context_parallelism_an_edge_is_that_of_both_ranks_blocks(zoo):
+    target, _ = hybrid_with_mtp(zoo, "qwen3_5", num_key_value_heads=1)
+    ranks = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    with engine(target, MTP, **LONG, **ranks) as llm:
+        (prompt,) = prompts_of(3 * BLOCK + 5)
+        assert [answer(llm, prompt)[1] for _ in range(2)] == [0, 2 * BLOCK]
+
+
+@slow
 def test_an_eagle3_head_drafts_right_after_a_hit(zoo):
     target, _ = hybrid_with_mtp(zoo, "qwen3_5")
     head = heads.specforge(zoo, target)

@@ -114,13 +114,13 @@ def _check_extra_args(extra: dict[str, object]) -> None:
             "Send the request without them.",
             parameter="extra_args",
         )
-    if not isinstance(extra.get("kv_transfer_params"), dict | None):
+    if not isinstance(transfer := extra.get("kv_transfer_params"), dict | None):
         raise VLLMValidationError(
             "kv_transfer_params must be an object. Pass on the one that the prefill returned.",
             parameter="kv_transfer_params",
         )
     for key, refusal in FOREIGN_TRANSFERS.items():
-        if key in (extra.get("kv_transfer_params") or ()):
+        if key in (transfer or ()):
             raise VLLMValidationError(refusal, parameter="kv_transfer_params")
 
 

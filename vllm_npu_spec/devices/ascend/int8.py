@@ -138,7 +138,7 @@ def pack_experts(gate_up: Int8Weight, down: Int8Weight, local: LocalExperts, fus
     if fuse and first.correction is None and gate_up.scale.shape[1] <= MAX_FUSED_GATE_UP:
         return Packed(_fused_experts, first, second, local)
     linears = (Packed(Grouped.quantize_and_multiply, weight) for weight in (first, second))
-    return Packed(grouped_experts, *linears, local)
+    return Packed(grouped_experts, *linears, torch_npu.npu_swiglu, local)
 
 
 def _fused_experts(

@@ -54,7 +54,7 @@ class SparseLatentAttention(LatentAttention):
             width = int8_cache.packed_width(self.latent_size, self.rope_size, dtype)
             tensors = (PagedTensor("packed", 1, width, torch.int8),)
         number, indexer = extract_layer_index(self.layer_name), self.parts.indexer
-        self.int8_index = int8.index and number in (int8.index_layers or [number])
+        self.int8_index = int8.indexer and number in (int8.index_layers or [number])
         if indexer and self.int8_index:
             self.register_buffer("mixing", int8_cache.hadamard(indexer.head_dim), persistent=False)
             index = PagedTensor("index", 1, indexer.head_dim, torch.int8)
