@@ -22,8 +22,10 @@ PRIVATE_MEMBERS = {
     "adapter/connectors/verified.py": "_kv_cache_manager _vllm_config _get_connector_metadata",
     "adapter/connectors/nixl.py": "_ensure_handshake _background_nixl_handshake _handshake_data "
     "_read_blocks_for_req _connector_metadata",
-    "adapter/connectors/mooncake.py": "_memory_regions _on_transfer_dropped _expired_transfer_ids "
-    "_tp_size _handle_failed_recv",
+    "adapter/connectors/mooncake_worker.py": "_memory_regions _on_transfer_dropped _tp_size "
+    "_expired_transfer_ids _handle_failed_recv _build_transfer_params _get_sender_transfer_plan "
+    "_prepare_transfer_regions _producer_cache_is_replicated _remember_peer_layout",
+    "adapter/snapshots.py": "_clip_prefill_chunk_end _get_num_evictable_blocks _insert_block_hash",
 }
 TREES = {p.relative_to(PACKAGE): ast.parse(p.read_text()) for p in PACKAGE.rglob("*.py")}
 
@@ -119,7 +121,8 @@ def private_names(tree):
     return {name for name in names if re.match("_[a-zA-Z]", name)}
 
 
-OURS = {"_live", "_project", "_store", "_launch"}  # Unrelated classes of vLLM have these too.
+# Unrelated classes of vLLM have these too.
+OURS = {"_live", "_project", "_store", "_launch", "_select"}
 FOR_SUBCLASSES = {"_start", "_stop"}  # abstract methods of its profiler
 
 

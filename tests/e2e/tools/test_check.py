@@ -23,6 +23,7 @@ ATTENTION = "npu_fused_infer_attention_score_v2"
 LEFT_TO_THE_REFERENCE = {
     "cpu": {"route", "int8_linear", "dense_attention"}
     | {"indexer", "sparse_attention", "kept_selection", "sparse_absorbed"}
+    | {"quantize", "int8_indexer", "int8_attention", "biased_experts"}
     | {"experts", "remote_experts", "int4_linear", "int4_experts"},
     "npu-sim": {"linear", "side_stream"},
 }
