@@ -115,6 +115,9 @@ class NpuSpecPlatform(Platform):
     def support_static_graph_mode(cls) -> bool:
         return True
 
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         return True

@@ -17,51 +17,47 @@ from vllm.distributed import (
     init_distributed_environment,
 )
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import (
-    EMPTY_MODEL_RUNNER_OUTPUT,
     AsyncModelRunnerOutput,
     DraftTokenIds,
     ModelRunnerOutput,
 )
-from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_npu_spec.adapter.cache_groups import layer_configs
-from vllm_npu_spec.adapter.connectors.transfers import connect, launch_with_transfers
-from vllm_npu_spec.adapter.output import StepOutput
-from vllm_npu_spec.adapter.refusals.calls import REFUSED_METHODS, check_reload, refuse
+from vllm_npu_spec.adapter.connectors.transfers import connect
+from vllm_npu_spec.adapter.refusals.calls import REFUSED_METHODS, refuse
 from vllm_npu_spec.adapter.registration import register_with_vllm
-from vllm_npu_spec.adapter.schedule import read_masks, read_schedule
+from vllm_npu_spec.adapter.routed_experts import RoutedExperts
+from vllm_npu_spec.adapter.steps import ASLEEP, Steps
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.log import logger
+from vllm_npu_spec.lora.library import Library
 from vllm_npu_spec.runner import assembly, memory
-from vllm_npu_spec.runner.reloading import Reloader
 from vllm_npu_spec.runner.runner import Runner
-from vllm_npu_spec.runner.schedule import GrammarMasks, Schedule
+from vllm_npu_spec.training import calls as training
+from vllm_npu_spec.training.staging import can_stage_drafter
 
 
 class Worker(WorkerBase):
     runner: Runner
-    _waiting: tuple[SchedulerOutput, Schedule] | None = None  # until `sample_tokens`
-    _scheduled: tuple[str, ...] = ()
-    _has_new_weights = False  # since the last step
+    model_runner: training.Training
     _profiler: Any = None
-    _connector: ActiveKVConnector | None = None
 
-    # vLLM's base class has these, and raises without a reason.
-    add_lora = staticmethod(partial(refuse, "add_lora"))
-    remove_lora = staticmethod(partial(refuse, "remove_lora"))
-    pin_lora = staticmethod(partial(refuse, "pin_lora"))
+    # vLLM's base class has this, and raises without a reason.
     extend_kv_cache = staticmethod(partial(refuse, "extend_kv_cache"))
 
     def __getattr__(self, name: str) -> Any:
-        """Refusals are not methods, so that a user's `--worker-extension-cls` may define them."""
+        """These are not methods, so that a user's `--worker-extension-cls` may define them."""
+        if name in training.METHODS:
+            return getattr(self.model_runner, name)
         if name not in REFUSED_METHODS:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         return partial(refuse, name)
@@ -99,8 +95,9 @@ class Worker(WorkerBase):
             self.load_config.load_format = "dummy"
         with set_current_vllm_config(self.vllm_config):
             step, models = assembly.load(get_device(), self.vllm_config)
-        self.cache, self._reloader = step.cache, Reloader(self.vllm_config, models, step.rows)
-        self.runner = Runner(get_device(), self.vllm_config, step)
+        self.cache, self.runner = step.cache, Runner(get_device(), self.vllm_config, step)
+        self.model_runner = training.Training(self.runner.launcher, models)
+        self._steps = Steps(self.runner, self.model_runner)
         # Hosts finish loading minutes apart, and the cards' first collective would time out.
         get_world_group().barrier()
 
@@ -122,23 +119,31 @@ class Worker(WorkerBase):
         device, transfers = get_device(), self.kv_transfer_config is not None
         spare = Decisions.of(self.vllm_config).spare_blocks
         alignment = device.transfer_alignment if transfers else 1
-        self.cache.allocate(kv_cache_config.num_blocks, spare, alignment)
+        allocate = partial(self.cache.allocate, kv_cache_config.num_blocks, spare, alignment)
+        allocate()
+        self.model_runner.sleeper.allocate_pages = allocate
+        if self.vllm_config.aux_output_config.enabled:
+            target = self.runner.step.target.model
+            self._steps.routed_experts = RoutedExperts(self.vllm_config, target, kv_cache_config)
         if transfers:
             proposer = self.runner.step.proposer
             drafter_caches = proposer is not None and proposer.model is not None
-            self._connector = connect(self.vllm_config, self.cache, kv_cache_config, drafter_caches)
+            self._steps.connector = connect(
+                self.vllm_config, self.cache, kv_cache_config, drafter_caches
+            )
 
     def get_kv_connector_handshake_metadata(self) -> dict[tuple[int, int], Any] | None:
         """By pipeline rank and tensor rank."""
-        metadata = self._connector and self._connector.kv_connector.get_handshake_metadata()
+        connector = self._steps.connector
+        metadata = connector and connector.kv_connector.get_handshake_metadata()
         return {(0, get_tp_group().rank_in_group): metadata} if metadata else None
 
     def next_kv_transfer_poll_time(self) -> float | None:
-        return self._connector.next_poll_time() if self._connector else None
+        return self._steps.connector.next_poll_time() if self._steps.connector else None
 
     def poll_kv_transfers(self) -> None:
-        if self._connector:
-            self._connector.poll()
+        if self._steps.connector:
+            self._steps.connector.poll()
 
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -147,57 +152,36 @@ class Worker(WorkerBase):
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        """Only takes in the changes. The step needs the grammar's masks, which come next."""
         if self._profiler:
             self._profiler.step()
-        if self._connector:
-            self._connector.handle_preemptions(scheduler_output)
-        if scheduler_output.new_block_ids_to_zero:
-            self.cache.zero_blocks(scheduler_output.new_block_ids_to_zero)
-        if scheduler_output.kv_cache_block_copies:
-            self.cache.copy_blocks(scheduler_output.kv_cache_block_copies)
-        schedule = read_schedule(scheduler_output, self.speculative_config)
-        self.runner.requests.update_from(schedule)
-        if not schedule.num_tokens:
-            if self._connector:  # Transfers start and end in steps without tokens too.
-                return self._connector.no_forward(scheduler_output)
-            return EMPTY_MODEL_RUNNER_OUTPUT
-        self._waiting, self._scheduled = (scheduler_output, schedule), tuple(schedule.num_tokens)
-        return None
+        return self._steps.take(scheduler_output)
 
     @torch.inference_mode()
     def sample_tokens(
         self, grammar_output: GrammarOutput | None
     ) -> ModelRunnerOutput | AsyncModelRunnerOutput | None:
-        if self._waiting is None:  # `execute_model` has failed. On None, vLLM raises its error.
-            return None
-        (original, schedule), self._waiting, connector = self._waiting, None, self._connector
-        launch = partial(self._launch, schedule, read_masks(grammar_output))
-        output = launch_with_transfers(connector, original, launch) if connector else launch()
-        return output if self.scheduler_config.async_scheduling else output.get_output()
-
-    def _launch(self, schedule: Schedule, masks: GrammarMasks) -> AsyncModelRunnerOutput:
-        if self._reloader.is_incomplete:
-            raise RuntimeError("A reload failed halfway, so the weights are mixed. Start again.")
-        is_first, self._has_new_weights = self._has_new_weights, False
-        return StepOutput(self.runner.launch(schedule, masks), is_first)
+        return self._steps.launch(grammar_output)
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         if not self.speculative_config:
             return None
         running = self.runner.requests
-        scheduled = {name: running[name] for name in self._scheduled if name in running}
+        scheduled = {name: running[name] for name in self._steps.scheduled if name in running}
         drafts = self.runner.grammars.show_drafts(scheduled)
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     @torch.inference_mode()
     def execute_dummy_batch(self) -> None:
-        self.runner.idle()
+        self._steps.idle()
 
     @torch.inference_mode()
     def probe_forward(self) -> str | None:
         """For `/health_generate`. vLLM wants a failure returned, not raised."""
+        if self.model_runner.sleeper.asleep:
+            return ASLEEP
+        if reason := self.runner.launcher.unfitness():
+            return reason
         try:
             self.runner.idle()
             self.synchronize_device()
@@ -212,13 +196,41 @@ class Worker(WorkerBase):
         weights_path: str | None = None,
         is_checkpoint_format: bool = True,
     ) -> None:
-        check_reload(self.vllm_config, is_checkpoint_format)
-        in_place = self._reloader.reload(weights_iterator, weights_path)
-        self.runner.launcher.stale_graphs |= not in_place
-        self._has_new_weights = True
+        if not is_checkpoint_format:
+            raise ValueError(
+                "vllm-npu-spec packs weights itself. Give them as a checkpoint has them."
+            )
+        self.model_runner.updates.reload(weights_iterator, weights_path)
 
     def has_incomplete_weight_update(self) -> bool:
-        return self._reloader.is_incomplete
+        return bool(self.runner.launcher.unfitness())
+
+    def supports_draft_weight_updates(self) -> bool:
+        return can_stage_drafter(self.vllm_config)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        self.model_runner.wake_up(tags)
+
+    def flush_aux_output(self, metadata: Any) -> None:
+        if self._steps.routed_experts:
+            self._steps.routed_experts.begin_step(metadata)
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        return self._adapters().add(lora_request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._adapters().remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self._adapters().pin(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self._adapters().ids() if self.lora_config else set()
+
+    def _adapters(self) -> Library:
+        if self.runner.requests.adapters is None:
+            raise ValueError("LoRA is off. Start with --enable-lora.")
+        return self.runner.requests.adapters
 
     def graph_stats(self) -> dict[str, Any]:
         """For `llm.collective_rpc("graph_stats")`."""
@@ -245,7 +257,7 @@ class Worker(WorkerBase):
         self._profiler.start(delay_iterations=delay_iterations, max_iterations=max_iterations)
 
     def get_model(self) -> nn.Module:
-        return self.runner.step.target.model
+        return self.model_runner.model
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
@@ -253,19 +265,15 @@ class Worker(WorkerBase):
     def reset_encoder_cache(self) -> None:
         """There is no encoder."""
 
-    def list_loras(self) -> set[int]:
-        return set()
-
-    def wake_up(self, tags: list[str] | None = None) -> None:
-        """Nothing was put to sleep. vLLM still calls this to resume after a refused `discard`."""
-
     def synchronize_device(self) -> None:
         get_device().synchronize()
 
     def shutdown(self) -> None:
         ensure_kv_transfer_shutdown()  # before the memory that it registered is freed
-        self._connector = None
-        if hasattr(self, "runner"):
+        if hasattr(self, "_steps"):
+            self._steps.connector = None
+            if self._steps.routed_experts:
+                self._steps.routed_experts.connector.close()
             self.runner.launcher.drop_graphs()
             self.cache.release()
             get_device().release_graphs()

@@ -10,9 +10,10 @@ import vllm
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "vllm_npu_spec"
 ORDER = [
-    *("tools", "__init__", "platform", "worker", "adapter", "runner", "spec_decode", "sampling"),
+    *("tools", "__init__", "platform", "worker", "adapter", "training", "runner", "lora"),
+    *("spec_decode", "sampling"),
     *("proof", "loading", "models", "layers", "cache", "state", "devices", "ops"),
-    *("decisions", "log", "aliases"),
+    *("decisions", "ranks", "log", "aliases"),
 ]
 # `tests/e2e/adapter/test_workarounds.py` says when each file can do without them.
 PRIVATE_MEMBERS = {

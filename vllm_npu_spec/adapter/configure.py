@@ -6,6 +6,7 @@ from vllm_npu_spec.adapter.callers import max_num_seqs_is_default
 from vllm_npu_spec.adapter.connectors.configure import configure_connector
 from vllm_npu_spec.adapter.deciding import decide
 from vllm_npu_spec.adapter.graph_sizes import configure_graphs
+from vllm_npu_spec.adapter.hidden_states import configure_extraction
 from vllm_npu_spec.adapter.recurrent import configure_recurrent
 from vllm_npu_spec.adapter.refusals.features import check_features
 from vllm_npu_spec.adapter.refusals.speculation import check_drafter, check_speculation
@@ -29,6 +30,7 @@ def set_defaults(config: VllmConfig, device: Device) -> None:
         configure_recurrent(config, state_bytes)
     configure_scheduler(config)
     configure_graphs(config, device)
+    configure_extraction(config)
     configure_connector(config, device)
 
 

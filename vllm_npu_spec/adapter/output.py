@@ -1,9 +1,12 @@
 """A step's result in the form that vLLM reads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from vllm import envs
 from vllm.compilation.cuda_graph import CUDAGraphStat
+from vllm.outputs import RequestError
 from vllm.v1.outputs import (
     AsyncModelRunnerOutput,
     LogprobsLists,
@@ -12,7 +15,7 @@ from vllm.v1.outputs import (
 )
 from vllm.v1.worker.utils import raise_if_nan_logits
 
-from vllm_npu_spec.adapter.new_weights import FirstOnNewWeights
+from vllm_npu_spec.adapter.new_weights import NotedOutput
 from vllm_npu_spec.runner.kinds import COPIED
 from vllm_npu_spec.runner.result import StepResult
 
@@ -21,6 +24,9 @@ from vllm_npu_spec.runner.result import StepResult
 class StepOutput(AsyncModelRunnerOutput):
     result: StepResult
     is_first_on_new_weights: bool
+    errors: dict[str, RequestError]
+    read_routes: Callable[[], Any] | None
+    writers: dict[str, Callable[[], None]]  # of each finished prompt's hidden states
 
     def get_output(self) -> ModelRunnerOutput:
         result = self.result
@@ -33,8 +39,7 @@ class StepOutput(AsyncModelRunnerOutput):
         padded = result.batch.layout.num_tokens
         real = min(result.scheduled_tokens, padded)
         mode = result.kind.value + (f"{COPIED}{emitted.copied}" if emitted.copied else "")
-        kind = FirstOnNewWeights if self.is_first_on_new_weights else ModelRunnerOutput
-        return kind(
+        output = NotedOutput(
             req_ids=result.request_ids,
             sampled_token_ids=emitted.tokens,
             logprobs=LogprobsLists(*emitted.scores, emitted.first_draws)
@@ -45,7 +50,18 @@ class StepOutput(AsyncModelRunnerOutput):
             cudagraph_stats=CUDAGraphStat(real, padded, padded - real, mode),
             num_drafted_tokens_per_req=emitted.verified,
             num_verified_tokens_per_req=emitted.verified,
+            aux_output_connector_output=self.read_routes() if self.read_routes else None,
+            is_first_on_new_weights=self.is_first_on_new_weights,
         )
+        for name, error in self.errors.items():
+            output.refuse(name, error)
+        for name in self.writers.keys() - self.errors.keys():
+            try:
+                self.writers[name]()
+            except OSError as error:
+                message = f"Cannot save the hidden states: {error}"
+                output.refuse(name, RequestError("storage_error", message))
+        return output
 
     def get_kv_connector_output(self) -> None:
         """With a connector, `OutputWithTransfers` wraps this output."""

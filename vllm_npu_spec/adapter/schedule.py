@@ -19,7 +19,9 @@ def read_schedule(output: SchedulerOutput, spec: SpeculativeConfig | None) -> Sc
         # A session of streaming input is listed as preempted after each answer.
         ended=sorted({*output.finished_req_ids, *(output.preempted_req_ids or ())}),
         new={
-            new.req_id: NewRequest(new.sampling_params, new.prefill_token_ids, new.prompt_len)
+            new.req_id: NewRequest(
+                new.sampling_params, new.prefill_token_ids, new.prompt_len, new.lora_request
+            )
             for new in news
         },
         computed_bounds=computed,

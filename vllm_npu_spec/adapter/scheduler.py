@@ -1,4 +1,4 @@
-"""Add the handling of streaming input, new weights and snapshots to the scheduler in use."""
+"""Add what the plugin's features need to the scheduler in use."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ class SessionSchedulerConfig(SchedulerConfig):
         from vllm.v1.core.sched.scheduler import Scheduler
 
         from vllm_npu_spec.adapter.new_weights import ForgetsOldWeights
+        from vllm_npu_spec.adapter.request_extras import RequestExtras
         from vllm_npu_spec.adapter.sessions import Sessions
         from vllm_npu_spec.adapter.snapshots import StopsForSnapshots
 
@@ -21,7 +22,8 @@ class SessionSchedulerConfig(SchedulerConfig):
                 f"vllm-npu-spec cannot serve streaming input with --scheduler-cls "
                 f"{self.scheduler_cls}. Give a subclass of vLLM's Scheduler or AsyncScheduler."
             )
-        return type(chosen.__name__, (Sessions, ForgetsOldWeights, StopsForSnapshots, chosen), {})
+        ours = Sessions, ForgetsOldWeights, RequestExtras, StopsForSnapshots
+        return type(chosen.__name__, (*ours, chosen), {})
 
 
 def configure_scheduler(config: VllmConfig) -> None:

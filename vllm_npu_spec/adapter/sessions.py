@@ -21,6 +21,7 @@ FIXED_FIELDS = (
     "spaces_between_special_tokens",
     "include_stop_str_in_output",
 )
+NO_ROUTES = "Routed experts are returned for one input only. Start a new request."
 PAUSED = (
     RequestStatus.WAITING,
     RequestStatus.WAITING_FOR_STREAMING_REQ,
@@ -47,7 +48,8 @@ class Sessions(Scheduler):
 
     def add_request(self, request: Request) -> None:
         if request.resumable and (session := self.requests.get(request.request_id)):
-            later = LaterInput(request.structured_output_request, _refusal(session, request))
+            refusal = NO_ROUTES if self.aux_output_connector else _refusal(session, request)
+            later = LaterInput(request.structured_output_request, refusal)
             self._queued_inputs.setdefault(session, deque()).append(later)
         super().add_request(request)
 

@@ -31,29 +31,39 @@ class Cache:
         keeps_snapshots: bool = False,
     ) -> None:
         self.device, self.layers, self.groupings = device, layers, groupings
-        self.block_size, num_rows = block_size, table_shape[0]
+        self.block_size, self._num_rows = block_size, table_shape[0]
+        self._keeps_snapshots = keeps_snapshots
         self._pages = {name: layer.pages for name, layer in layers.items() if layer.pages}
         self._lane_counts = lanes_of(groupings, self._pages)
-        try:
-            for layer in layers.values():
-                layer.state = {
-                    name: device.zeros((num_rows, *kept.shape), kept.dtype)
-                    for name, kept in layer.per_row.items()
-                }
-            self.snapshots = (
-                Snapshots(device, layers.values(), self.nbytes(1)) if keeps_snapshots else None
-            )
-        except torch.OutOfMemoryError as error:
-            raise ValueError(
-                f"The recurrent state of {num_rows - 1} requests does not fit beside the weights. "
-                "Lower --max-num-seqs, or raise --tensor-parallel-size."
-            ) from error
+        self.allocate_rows()
         self.lanes: list[Tensor] = []  # each [blocks, block size, heads, width], once allocated
         self.stacks: list[Stack] = []  # the same memory
         self.tables = BlockTables(device, [g.window for g in groupings], table_shape, block_size)
         for grouping, group in zip(groupings, self.tables.groups, strict=True):
             for name in grouping.layers:
                 layers[name].group = group
+
+    def allocate_rows(self) -> None:
+        device, layers = self.device, self.layers.values()
+        self.snapshots: Snapshots | None = None
+        try:
+            for layer in layers:
+                layer.state = {
+                    name: device.zeros((self._num_rows, *kept.shape), kept.dtype)
+                    for name, kept in layer.per_row.items()
+                }
+            if self._keeps_snapshots:
+                self.snapshots = Snapshots(device, layers, self.nbytes(1))
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"The recurrent state of {self._num_rows - 1} requests does not fit beside the "
+                "weights. Lower --max-num-seqs, or raise --tensor-parallel-size."
+            ) from error
+
+    def release_rows(self) -> None:
+        self.snapshots = None
+        for layer in self.layers.values():
+            layer.state = {}
 
     def nbytes(self, num_blocks: int, spare: int = 0) -> int:
         return sum(self._pool_bytes(num_blocks, spare).values())

@@ -145,6 +145,13 @@ class Device(ABC):
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.torch_device)
 
+    def restorer(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """A function that gives a plain tensor the layout which this weight has in memory."""
+        if weight.is_contiguous():
+            return lambda plain: plain
+        like = torch.empty_like(weight, device="meta")
+        return lambda plain: torch.empty_like(like, device=plain.device).copy_(plain)
+
     @abstractmethod
     def copy_in(self, target: Tensor, source: np.ndarray) -> None:
         """Queue a copy to the device. `source` may be changed as soon as this returns."""

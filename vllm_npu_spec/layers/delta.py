@@ -18,6 +18,7 @@ from vllm.model_executor.utils import set_weight_attrs
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.recurrent import DeltaState
 from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.layers.projection import derive
 from vllm_npu_spec.ops.delta import DeltaInputs
 from vllm_npu_spec.ops.finite import finite
 
@@ -85,7 +86,7 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
         parameter.data.copy_(torch.cat([x.chunk(self.tp_size)[self.tp_rank] for x in parts]).T)
 
     def process_weights_after_loading(self) -> None:
-        self.decay_rate = nn.Parameter(-self.A_log.data.exp(), requires_grad=False)
+        derive(self, "decay_rate", -self.A_log.data.exp())
 
     def bind(self, state: DeltaState, index: int) -> None:
         """`index` counts the model's delta nets."""

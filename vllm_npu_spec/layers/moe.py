@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.distributed import get_ep_group
+from vllm.distributed import get_ep_group, get_tp_group
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
 from vllm_npu_spec.aliases import VllmModule
+from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.ops.kernels import Experts, Kernels, Routing
 
@@ -70,15 +72,39 @@ class RoutesOnDevice:
     ) -> Tensor:
         kernels, routing, moe = get_device().kernels, routing_of(layer), layer.moe_config
         if moe.dp_size == 1 and not moe.is_sequence_parallel:  # Each rank has every token.
-            out = layer.packed(x, *kernels.route(router_logits, routing))
+            out = layer.packed(x, *_route(layer, router_logits, routing))
         elif dispatch := _plan_dispatch(layer, x):
-            out = layer.packed(x, *kernels.route(router_logits, routing), dispatch)
+            out = layer.packed(x, *_route(layer, router_logits, routing), dispatch)
         else:
+            if getattr(layer, "reports_routes", False):  # of this rank's own tokens
+                _route(layer, router_logits, routing)
             group, spread = get_ep_group(), moe.is_sequence_parallel
             x, router_logits = group.dispatch_router_logits(x, router_logits, spread)
             out = group.combine(layer.packed(x, *kernels.route(router_logits, routing)), spread)
         kernels.join()
         return out
+
+
+def _route(layer: VllmModule, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    weights, ids = get_device().kernels.route(logits, routing)
+    if getattr(layer, "reports_routes", False):
+        get_forward_context().attn_metadata.shared("routes", list).append(ids)
+    return weights, ids
+
+
+def report_routes(model: VllmModule) -> None:
+    for layer in model.modules():
+        if isinstance(layer, MoERunner):
+            layer.routed_experts.reports_routes = True
+
+
+def routes_of(meta: Metadata) -> Tensor | None:
+    """[T, MoE layers, top_k]: the experts that a pass took, if its layers report them."""
+    if not (by_layer := meta.shared("routes", list[Tensor])):
+        return None
+    routes, tokens = torch.stack(by_layer, 1), len(meta.positions)
+    # Each tensor-parallel rank may have routed only its share of the tokens.
+    return routes if len(routes) == tokens else get_tp_group().all_gather(routes, 0)[:tokens]
 
 
 def can_dispatch(layer: VllmModule) -> bool:

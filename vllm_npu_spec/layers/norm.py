@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from vllm_npu_spec.devices import get_device
+from vllm_npu_spec.layers.projection import derive
 from vllm_npu_spec.ops.packed import Packed
 
 Normed = Tensor | tuple[Tensor, Tensor]  # with a residual, also the sum that was normalised
@@ -40,7 +41,7 @@ class DeviceGemmaRMSNorm(GemmaRMSNorm):
     """Multiplies by 1 + weight. The kernels take that sum in the model's dtype, not in float32."""
 
     def process_weights_after_loading(self) -> None:
-        self.gain = nn.Parameter(self.weight.data + 1, requires_grad=False)
+        derive(self, "gain", self.weight.data + 1)
 
     def forward_oot(self, x: Tensor, residual: Tensor | None = None) -> Normed:
         if not hasattr(self, "gain") or not _of_one_dtype(x, residual, self.gain):

@@ -1,8 +1,16 @@
-"""A linear layer whose weight the plugin derives from others while loading."""
+"""Weights that the plugin derives from others while loading."""
 
 from torch import Tensor, nn
 
 from vllm_npu_spec.ops.kernels import Linear
+
+
+def derive(layer: nn.Module, name: str, values: Tensor) -> None:
+    """Trainers have vLLM derive them again, when the graphs already hold the address."""
+    if hasattr(layer, name):
+        layer.get_parameter(name).data.copy_(values)
+    else:
+        layer.register_parameter(name, nn.Parameter(values, requires_grad=False))
 
 
 class Projection(nn.Module):

@@ -17,6 +17,7 @@ from vllm_npu_spec.layers.attention.mla import LatentAttention
 from vllm_npu_spec.layers.moe import overlap_shared_experts
 from vllm_npu_spec.layers.projection import Projection
 from vllm_npu_spec.layers.rope import DeviceRope
+from vllm_npu_spec.loading.released import release
 from vllm_npu_spec.ops.kernels import Kernels
 
 
@@ -25,11 +26,6 @@ class PackedMethod(UnquantizedEmbeddingMethod):
 
     def apply(self, layer: VllmModule, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return layer.packed(x, bias)
-
-
-def release(layer: VllmModule) -> None:
-    """Drop a weight that lives on in another form. vLLM's routers still read its dtype."""
-    layer.weight = nn.Parameter(torch.empty(0, dtype=layer.weight.dtype), requires_grad=False)
 
 
 def take_float_weight(layer: VllmModule) -> Tensor:
@@ -79,14 +75,20 @@ class Packer:
         self._heads: set[nn.Module] = set()
         self._decoder_layers: set[nn.Module] = set()
 
-    def survey(self, model: VllmModule, is_tested: bool) -> None:
-        """In a model that is not tested, a gate may read a norm's output too."""
+    def survey(self, model: VllmModule, fuses_norms: bool) -> None:
+        """A norm cannot be fused if an adapter, or an untested model's gate, reads its output."""
         for name, layer in model.named_modules(remove_duplicate=False):
             # For a head of another dtype, vLLM reads the weight itself.
             if name.endswith("head") and self.config.head_dtype == self.config.dtype:
                 self._heads.add(layer)
-            if is_tested and hasattr(layer, "post_attention_layernorm"):
+            if fuses_norms and hasattr(layer, "post_attention_layernorm"):
                 self._decoder_layers.add(layer)
+
+    def only(self, model: VllmModule) -> "Packer":
+        """Forget the other models, so that their memory is freed."""
+        self._heads &= set(model.modules())
+        self._decoder_layers &= set(model.modules())
+        return self
 
     def pack(self, modules: Iterable[VllmModule]) -> None:
         """Any modules of the surveyed models, in whole decoder layers."""

@@ -1,12 +1,14 @@
 """List a packed model's weights, and refill them at the addresses that the graphs hold.
 
-New weights are first loaded into a second model on the host, with every check of a start-up. That
-one is then packed on the device, a decoder layer at a time, and copied over the first.
+New weights are first loaded into a twin of the model on the host. The twin is then packed on the
+device, a decoder layer at a time, and copied over the running model.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from copy import copy
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +19,12 @@ from vllm_npu_spec.loading.packing import Packer
 
 DECODER_LAYER = re.compile(r".*?\.\d+(?=\.|$)")  # the first numbered module in a name
 Shapes = dict[str, tuple[torch.Size, torch.dtype]]
+Part = dict[VllmModule, VllmModule]  # running modules that are packed together, and their twins
 
 
 def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """All that a checkpoint decides, in the device's form."""
-    yield from ((name, x.data) for name, x in model.named_parameters() if x.numel())
+    yield from ((name, x) for name, x in model.named_parameters() if x.numel())
     for name, layer in model.named_modules():
         if packed := getattr(layer, "packed", None):
             yield from ((f"{name}.packed.{i}", x) for i, x in enumerate(packed.tensors()))
@@ -37,40 +40,47 @@ def shapes_of(model: nn.Module, is_drafter: bool) -> Shapes:
     }
 
 
+def parts_of(model: VllmModule, twin: VllmModule, without: Collection[nn.Module]) -> list[Part]:
+    """`without` has the target's modules, for a drafter that may share some."""
+    parts: dict[str | None, Part] = defaultdict(dict)
+    for name, layer in model.named_modules():
+        if layer not in without and (new := twin.get_submodule(name)) is not layer:
+            within = DECODER_LAYER.match(f".{name}")
+            is_own = within and not isinstance(layer, VocabParallelEmbedding)
+            parts[within[0] if within and is_own else None][layer] = new
+    return list(parts.values())
+
+
 @torch.no_grad()
-def refill(
-    models: Sequence[VllmModule], staged: Sequence[VllmModule], packer: Packer, to: torch.device
-) -> bool:
-    """Consumes `staged`. False if the device chose another form for a layer, which then moved."""
+def refill(parts: Iterable[Part], packer: Packer, to: torch.device) -> bool:
+    """False if the device chose another form for a layer, which then moved."""
     in_place = True
-    for part in _parts(models, staged):
-        for layer in part.values():
-            for weight in layer.parameters(recurse=False):
-                weight.data = weight.data.to(to)
-        packer.pack(part.values())
-        for own, new in part.items():
-            in_place &= _refill_layer(own, new)
-        for layer in part.values():
-            layer.packed = None
-            for weight in layer.parameters(recurse=False):
-                weight.data = weight.new_empty(0)
+    for part in parts:
+        with _restored(part.values()):
+            for layer in part.values():
+                for weight in layer.parameters(recurse=False):
+                    weight.data = weight.data.to(to)
+            packer.pack(part.values())
+            for own, new in part.items():
+                in_place &= _refill_layer(own, new)
     return in_place
 
 
-def _parts(
-    models: Sequence[VllmModule], staged: Sequence[VllmModule]
-) -> list[dict[VllmModule, VllmModule]]:
-    """Each maps running modules to staged ones. A module that both models share is the target's."""
-    parts: dict[object, dict[VllmModule, VllmModule]] = defaultdict(dict)
-    seen = set()
-    for model, twin in zip(models, staged, strict=False):
-        for name, layer in model.named_modules():
-            if layer not in seen and (new := twin.get_submodule(name)) is not layer:
-                seen.add(layer)
-                within = DECODER_LAYER.match(f".{name}")
-                is_own = within and not isinstance(layer, VocabParallelEmbedding)
-                parts[(model, within[0]) if within and is_own else None][layer] = new
-    return list(parts.values())
+@contextmanager
+def _restored(layers: Collection[VllmModule]) -> Iterator[None]:
+    """Undo packing, which frees the device's memory and lets the twin take weights again."""
+    attributes = [
+        {name: copy(x) if isinstance(x, dict) else x for name, x in vars(layer).items()}
+        for layer in layers
+    ]
+    values = [(x, x.data) for layer in layers for x in layer.parameters(recurse=False)]
+    try:
+        yield
+    finally:
+        for layer, before in zip(layers, attributes, strict=True):
+            layer.__dict__ = before
+        for weight, data in values:
+            weight.data = data
 
 
 def _refill_layer(own: VllmModule, new: VllmModule) -> bool:

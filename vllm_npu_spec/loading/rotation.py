@@ -27,7 +27,7 @@ CHUNK = 4096  # rows of a vocabulary held in float32 at a time
 def check_rotation(config: VllmConfig) -> None:
     """Refuse a head that would misread the target's hidden states, and cannot be adapted."""
     spec, target = config.speculative_config, config.quant_config
-    if not _misreads(config):
+    if not misreads(config):
         return
     if not (target.contents.rotation_file and spec.uses_aux_hidden_states):
         raise _misfit(config, "would misread its hidden states, and few drafts would be accepted")
@@ -40,7 +40,7 @@ def fold_rotation(config: VllmConfig, target: VllmModule, head: VllmModule) -> N
     For any head whose `model.fc` projects the target's inner hidden states, laid side by side.
     Call it once the head has taken the layers that it shares with the target.
     """
-    if not (config.speculative_config.uses_aux_hidden_states and _misreads(config)):
+    if not (config.speculative_config.uses_aux_hidden_states and misreads(config)):
         return
     if not getattr(head.model, "use_aux_hidden_state", True):
         raise _misfit(config, "reads its last hidden state, which cannot be turned back")
@@ -84,7 +84,7 @@ def adapt_mtp(model: VllmModule, config: ModelConfig, has_gain: bool, has_head: 
             norm.register_forward_pre_hook(lambda norm, args: (norm.restore(args[0]),))
 
 
-def _misreads(config: VllmConfig) -> bool:
+def misreads(config: VllmConfig) -> bool:
     spec, target = config.speculative_config, config.quant_config
     if not target or not target.contents.rotated:
         return False

@@ -34,8 +34,12 @@ def check_loaded(model: nn.Module) -> None:
     """For a head, call it once the head has taken the layers that it shares with its target."""
     names = [name for name, x in model.named_parameters() if getattr(x, "is_unloaded", False)]
     if names:
-        more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
-        raise MissingWeights(", ".join(names[:MOST_NAMES]) + more)
+        raise MissingWeights(some_of(names))
+
+
+def some_of(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
+    return ", ".join(names[:MOST_NAMES]) + more
 
 
 @contextmanager
@@ -79,10 +83,10 @@ class CheckedLoader(BaseModelLoader):
         return self.reader.create_model(vllm_config, model_config, prefix)
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-        for parameter in _required(model):
-            parameter.data.fill_(_marker(parameter.dtype))
+        for parameter in required(model):
+            parameter.data.fill_(marker_of(parameter.dtype))
         self.reader.load_weights(model, model_config)
-        unloaded = set(filter(_has_marker, _required(model)))
+        unloaded = {x for x in required(model) if unloaded_rows(x).any()}
         for parameter in unloaded:
             vars(parameter)["is_unloaded"] = True
         # A head may yet take these from its target. Other weights are about to be repacked.
@@ -91,7 +95,7 @@ class CheckedLoader(BaseModelLoader):
             check_loaded(model)
 
 
-def _required(model: nn.Module) -> list[nn.Parameter]:
+def required(model: nn.Module) -> list[nn.Parameter]:
     return [
         parameter
         for parameter in model.parameters()
@@ -99,12 +103,13 @@ def _required(model: nn.Module) -> list[nn.Parameter]:
     ]
 
 
-def _marker(dtype: torch.dtype) -> float:
+def marker_of(dtype: torch.dtype) -> float:
     return torch.frombuffer(bytearray([MARKER_BYTE] * dtype.itemsize), dtype=dtype).item()
 
 
-def _has_marker(parameter: Tensor) -> bool:
-    marker = _marker(parameter.dtype)
+def unloaded_rows(parameter: Tensor) -> Tensor:
+    """A mask that broadcasts to the parameter."""
+    marker = marker_of(parameter.dtype)
     if parameter.dim() < 2:
-        return bool((parameter == marker).any())
-    return bool((parameter[..., :COLUMNS] == marker).all(-1).any())
+        return parameter == marker
+    return (parameter[..., :COLUMNS] == marker).all(-1, keepdim=True)

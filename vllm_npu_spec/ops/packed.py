@@ -16,7 +16,7 @@ class Packed(Generic[Result]):
     """
 
     def __init__(self, function: Callable[..., Result], *weights: Any) -> None:
-        self.function, self.weights = function, weights
+        self.function, self.weights = function, _detached(weights)
 
     def __call__(self, *inputs: Any) -> Result:
         return self.function(*self.weights, *inputs)
@@ -32,6 +32,14 @@ class Packed(Generic[Result]):
         """Take the values of one that fits, at the addresses that the graphs hold."""
         for own, new in zip(self.tensors(), other.tensors(), strict=True):
             own.copy_(new)
+
+
+def _detached(tree: Any) -> Any:
+    """A view would keep its base's memory through a sleep."""
+    if isinstance(tree, tuple | list):
+        branches = map(_detached, tree)
+        return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
+    return tree.detach() if isinstance(tree, Tensor) else tree
 
 
 def _leaves(tree: Any) -> Iterator[Any]:

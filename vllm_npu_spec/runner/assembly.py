@@ -18,11 +18,12 @@ from vllm_npu_spec.cache.grouping import group_layers
 from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import Device
-from vllm_npu_spec.layers.moe import fold_output_scale
+from vllm_npu_spec.layers.moe import fold_output_scale, report_routes
 from vllm_npu_spec.loading.packing import Packer
 from vllm_npu_spec.loading.refill import Shapes, shapes_of
 from vllm_npu_spec.loading.rotation import fold_rotation
 from vllm_npu_spec.loading.unloaded import check_loaded, checked_loading
+from vllm_npu_spec.lora.slots import Slots
 from vllm_npu_spec.models.checks import is_listed
 from vllm_npu_spec.models.family import MissingWeights
 from vllm_npu_spec.models.registry import HEADS
@@ -58,7 +59,7 @@ def read_models(config: VllmConfig, rows: Rows, with_drafter: bool) -> Models:
         check_layers(target, config.model_config, config)
         proposer = _load_proposer(config, target, rows) if with_drafter else None
     modules = [target]
-    packer.survey(target, is_listed(config.model_config))
+    packer.survey(target, is_listed(config.model_config) and not config.lora_config)
     if proposer and proposer.model:
         cover_context(proposer.model, config.model_config.max_model_len)
         narrow_window(proposer.model, Decisions.of(config).draft_window)
@@ -84,16 +85,20 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Models]:
     models = read_models(config, rows, with_drafter=spec is not None)
     choose_ways(device, config, models.modules)  # before packing, which depends on them
     models.packer.pack(layer for model in models.modules for layer in model.modules())
+    if config.aux_output_config.enabled:
+        report_routes(models.target)
 
     synthetic = spec and spec.rejection_sample_method == "synthetic"
     vocab = config.model_config.get_vocab_size()
+    stores = models.proposer.stores if models.proposer else ()
     step = Step(
         rows=rows,
-        cache=_cache_for(models.modules, config, rows),
+        cache=_cache_for([*models.modules, *stores], config, rows),
         target=Forward(models.target, "target", config, rows),
         sampler=Sampler(device, config, rows.padding + 1),
         proposer=models.proposer,
         lookup=Lookup(rows, vocab) if Decisions.of(config).lookup else None,
+        adapters=Slots(config, models.target, rows) if config.lora_config else None,
         synthetic=SyntheticAcceptance(device, spec) if synthetic else None,
         counts_nans=envs.VLLM_COMPUTE_NANS_IN_LOGITS,  # VLLM_RAISE_ON_LOGIT_NANS sets it too
     )

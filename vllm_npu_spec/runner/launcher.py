@@ -1,6 +1,7 @@
 """Run a step, as a graph replay where one fits and eagerly otherwise."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -26,12 +27,16 @@ class Launch(NamedTuple):
 
 class Launcher:
     stale_graphs = False
+    has_new_weights = False  # since the last step that had requests
+    waiting_update: Callable[[], None] | None = None  # to apply once all ranks have theirs
+    has_unfit_peer = False  # in the last step, among the ranks that share experts
 
     def __init__(self, device: Device, config: VllmConfig, step: Step) -> None:
         self.device, self.config, self.step = device, config, step
         self.graphs: CapturedGraphs[Outcome] = CapturedGraphs(device)
         self.decisions = Decisions.of(config)
         self._vocab = config.model_config.get_vocab_size()
+        self.unfitness: Callable[[], str] = str  # why this rank's weights must not generate
         self._decode_batches: dict[tuple[int, int], Batch] = {}
 
     def decode_batch(self, size: int, k: int) -> Batch:

@@ -110,11 +110,21 @@ class Planner:
     ) -> Launch:
         """Pick the batch and k. Ranks that share experts must all pick the same."""
         launcher = self.launcher
-        ranks = [own := own._replace(stale_graphs=launcher.stale_graphs)]
+        own = own._replace(
+            stale_graphs=launcher.stale_graphs,
+            update_waits=launcher.waiting_update is not None,
+            unfit=launcher.unfitness() != "",
+        )
+        ranks = [own]
         if self.decisions.lockstep:
             expected = np.zeros_like(self._others) if expected is None else expected
             ranks, total = gather_batches(own, expected)
             self._others = total - expected
+        if launcher.waiting_update and all(rank.update_waits for rank in ranks):
+            launcher.waiting_update()
+            own = own._replace(stale_graphs=launcher.stale_graphs, unfit=launcher.unfitness() != "")
+            ranks, _ = gather_batches(own, np.zeros(0))
+        launcher.has_unfit_peer = any(rank.unfit for rank in ranks)
         if any(rank.stale_graphs for rank in ranks):  # A capture has collectives too.
             launcher.capture_again()
         has_prefill = any(rank.prefills for rank in ranks)

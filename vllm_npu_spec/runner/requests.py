@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from vllm_npu_spec.lora.library import Library
 from vllm_npu_spec.runner.prompt_logprobs import PromptLogprobs
 from vllm_npu_spec.runner.schedule import NewRequest, Schedule
 from vllm_npu_spec.runner.step import Step
@@ -10,16 +11,16 @@ from vllm_npu_spec.state.rows import Request
 
 
 class Requests(dict[str, Request]):
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, adapters: Library | None) -> None:
         super().__init__()
-        self.step = step
+        self.step, self.adapters = step, adapters
+        self.refusals: dict[str, str] = {}  # They run until the scheduler has read why.
         self.variants: dict[str, Variant] = {}
         self.prompt_logprobs: dict[str, PromptLogprobs] = {}
         self._snapshots_due: dict[int, list[int]] = {}  # blocks by row, to fill after this step
 
     def update_from(self, schedule: Schedule) -> None:
-        for name in schedule.ended:
-            self._remove(name)
+        """Once `end` has freed the rows."""
         for name, new in schedule.new.items():
             self._admit(name, new, schedule.computed_bounds[name])
         for name, bound in schedule.computed_bounds.items():
@@ -36,6 +37,12 @@ class Requests(dict[str, Request]):
             self._snapshots_due = {row: blocks for row, blocks in due.items() if blocks}
             new_blocks = {row: blocks[:-1] for row, blocks in new_blocks.items()}
         cache.tables.append(new_blocks)
+        if self.adapters and schedule.num_tokens:
+            self.adapters.write()
+
+    def end(self, names: list[str]) -> None:
+        for name in names:
+            self._remove(name)
 
     def save_snapshots(self) -> None:
         if snapshots := self.step.cache.snapshots:
@@ -55,7 +62,12 @@ class Requests(dict[str, Request]):
 
     def _admit(self, name: str, new: NewRequest, computed: int) -> None:
         step = self.step
-        request = self[name] = step.rows.admit(*new, computed)
+        request = self[name] = step.rows.admit(*new[:3], computed)
+        if self.adapters:
+            try:
+                self.adapters.admit(request.row, new.adapter)
+            except ValueError as error:
+                self.refusals[name] = str(error)
         step.cache.tables.clear(request.row)
         step.target.state.clear_row(request.row)
         self.variants[name] = step.sampler.admit(request)
@@ -69,5 +81,8 @@ class Requests(dict[str, Request]):
     def _remove(self, request_id: str) -> None:
         if request := self.pop(request_id, None):
             self.step.rows.release(request)
+            if self.adapters:
+                self.adapters.release(request.row)
             del self.variants[request_id]
+            self.refusals.pop(request_id, None)
             self.prompt_logprobs.pop(request_id, None)

@@ -34,18 +34,18 @@ class StepResult:
     finishes_prompt: list[bool]  # for each prefill
     wait: Callable[[], list[np.ndarray]]  # for `Outcome.report`, and `Scores` if any were asked
     wait_for_nans: Callable[[], list[np.ndarray]] | None
+    wait_for_routes: Callable[[], list[np.ndarray]] | None
+    chunks: list[int]  # the tokens of each prefill
+    start_bounds: list[int]  # of each request
     prompt_logprobs: dict[str, PromptLogprobs]
     observe: Callable[[np.ndarray, np.ndarray, int], None]  # drafts verified, accepted and copied
 
     def read(self) -> Emitted:
         """Waits for the device."""
         report, *scores = self.wait()
-        batch, num_prefills = self.batch, len(self.finishes_prompt)
-        decodes, num_draws = len(self.request_ids) - num_prefills, batch.sampled.num_tokens
-        sizes = num_draws, batch.size, 2 * batch.num_decodes
-        drawn, ahead, drafts, copied = np.split(report, np.cumsum(sizes))
+        batch, num_prefills = self.batch, len(self.chunks)
+        drawn, ahead, verified, accepted, copied = self._split(report)
         self._check_slack(ahead)
-        verified, accepted = drafts.reshape(2, batch.num_decodes)[:, :decodes]
         self.observe(verified, accepted, int(copied.sum()))
 
         firsts = [batch.sampled.host_starts[segment] for segment in self.last_segments]
@@ -60,6 +60,23 @@ class StepResult:
             scores=scores,
             nans=[int(nans[0][part].sum()) for part in draws] if nans else None,
         )
+
+    def routes(self) -> list[tuple[int, np.ndarray]]:
+        """For each request: a position, and from there the experts of each token that stands."""
+        assert self.wait_for_routes
+        (routes,), (_, ahead, _, accepted, _) = self.wait_for_routes(), self._split(self.wait()[0])
+        first_segments = [0, *(last + 1 for last in self.last_segments[:-1])]
+        counts, starts = (accepted + 1).tolist() + self.chunks, self.batch.layout.host_starts
+        return [
+            (bound - int(ahead[segment]), routes[starts[segment] :][:count])
+            for bound, segment, count in zip(self.start_bounds, first_segments, counts, strict=True)
+        ]
+
+    def _split(self, report: np.ndarray) -> tuple[np.ndarray, ...]:
+        batch, decodes = self.batch, len(self.request_ids) - len(self.chunks)
+        sizes = batch.sampled.num_tokens, batch.size, 2 * batch.num_decodes
+        drawn, ahead, drafts, copied = np.split(report, np.cumsum(sizes))
+        return drawn, ahead, *drafts.reshape(2, batch.num_decodes)[:, :decodes], copied
 
     def _check_slack(self, ahead: np.ndarray) -> None:
         """Attention that takes its lengths from the host would have seen the wrong keys."""

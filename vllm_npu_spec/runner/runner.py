@@ -14,6 +14,7 @@ from vllm.distributed import get_tp_group
 
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
+from vllm_npu_spec.lora.library import Library
 from vllm_npu_spec.runner.kinds import StepKind
 from vllm_npu_spec.runner.launcher import Launch, Launcher
 from vllm_npu_spec.runner.planner import Plan, Planner
@@ -31,7 +32,8 @@ from vllm_npu_spec.state.batch import Batch
 class Runner:
     def __init__(self, device: Device, config: VllmConfig, step: Step) -> None:
         self.device, self.config, self.step = device, config, step
-        self.requests = Requests(step)
+        adapters = Library(config, step.target.model, step.adapters) if step.adapters else None
+        self.requests = Requests(step, adapters)
         self.launcher = Launcher(device, config, step)
         self.planner = Planner(self.launcher)
         self.grammars = GrammarExchange(step, config.num_speculative_tokens)
@@ -77,6 +79,11 @@ class Runner:
             finishes_prompt=[n == plan.requests[r].prefill_left for r, n in plan.chunks.items()],
             wait=self.device.copy_out([outcome.report, *self._asked_scores(plan, outcome)]),
             wait_for_nans=None if outcome.nans is None else self.device.copy_out([outcome.nans]),
+            wait_for_routes=None
+            if outcome.routes is None
+            else self.device.copy_out([outcome.routes]),
+            chunks=list(plan.chunks.values()),
+            start_bounds=[request.computed_bound for request in plan.requests.values()],
             prompt_logprobs=self.requests.score_prompts(plan.chunks, outcome.verified.hidden),
             observe=partial(self._observe, plan, seconds),
         )

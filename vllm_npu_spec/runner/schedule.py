@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
 
 from vllm_npu_spec.cache.block_tables import NewBlocks
 
@@ -15,6 +16,7 @@ class NewRequest(NamedTuple):
     sampling_params: SamplingParams
     prefill: list[int]
     prompt_len: int
+    adapter: LoRARequest | None
 
 
 class GrammarMasks(NamedTuple):

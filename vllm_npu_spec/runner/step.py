@@ -13,6 +13,8 @@ from torch import Tensor
 
 from vllm_npu_spec.cache.forward import Forward
 from vllm_npu_spec.cache.pool import Cache
+from vllm_npu_spec.layers.moe import routes_of
+from vllm_npu_spec.lora.slots import Slots
 from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.sampling.draws import Draws
 from vllm_npu_spec.sampling.logprobs import Scores
@@ -32,6 +34,7 @@ class Outcome(NamedTuple):
     scores: Scores | None
     nans: Tensor | None  # [N] int32: NaN logits of each draw, if they are counted
     verified: Verified
+    routes: Tensor | None  # [T, MoE layers, top_k]: each token's experts, if they are returned
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Step:
     sampler: Sampler
     proposer: Proposer | None
     lookup: Lookup | None
+    adapters: Slots | None  # The target's layers read them.
     synthetic: SyntheticAcceptance | None
     counts_nans: bool
 
@@ -95,7 +99,7 @@ class Step:
             decoding = batch.idx_mapping[:decodes]
             report.append(self.lookup.learn(decoding, samples, num_verified, num_accepted))
         verified = Verified(start, last, computed, emitting, hidden, aux_hidden)
-        return Outcome(torch.cat(report), scores, nans, verified)
+        return Outcome(torch.cat(report), scores, nans, verified, routes_of(meta))
 
     def draft(
         self,

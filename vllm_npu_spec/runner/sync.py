@@ -19,6 +19,8 @@ class RankBatch(NamedTuple):
     segments: int = 0  # that it would take in a graph
     needs_drafts: int = 0  # 1 if anybody will read its drafts
     stale_graphs: int = 0  # 1 if its weights have moved since they were captured
+    update_waits: int = 0  # 1 if it has new weights, which all ranks must apply at once
+    unfit: int = 0  # 1 if its weights must not generate
 
     def padded(self, k: int) -> tuple[int, int]:
         """Tokens and requests when every decode verifies k drafts; an idle rank runs one."""

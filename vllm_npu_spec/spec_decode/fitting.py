@@ -14,13 +14,14 @@ from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.log import logger
 
 LEARNED_POSITIONS = ("wpe", "embed_positions")  # the names of such tables in vLLM's decoders
+EXTRACTION = "extract_hidden_states"  # The method has a config of its own, but no model.
 
 
 def fit_drafter(config: VllmConfig) -> None:
     """Runs again on a config that it has already changed, and on a draft model's own."""
     spec = config.speculative_config
     draft = spec and spec.draft_model_config
-    if draft is None or draft is spec.target_model_config:  # The method has no model.
+    if draft is None or draft is spec.target_model_config or spec.method == EXTRACTION:
         return
     if config.model_config is not draft:
         _keep_context(config)

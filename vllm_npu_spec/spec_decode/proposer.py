@@ -115,6 +115,7 @@ class Proposer(ABC):
     # Devices limit the query rows of a decode, so this lowers the largest k.
     extra_rows = 0
     model: VllmModule | None = None
+    stores: tuple[VllmModule, ...] = ()  # modules beside its model that keep state in the cache
 
     @classmethod
     def max_drafts(cls, decode_rows: int) -> int:

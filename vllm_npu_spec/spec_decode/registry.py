@@ -18,6 +18,7 @@ PROPOSERS = {
     "draft_model": "draft_model:DraftModelProposer",
     "ngram": "ngram:NgramProposer",
     "ngram_gpu": "ngram:NgramProposer",
+    "extract_hidden_states": "extraction:Extractor",
 }
 
 

@@ -19,7 +19,7 @@ from vllm_npu_spec.devices import get_device
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(enable_lora=True), "LoRA. Start without --enable-lora"),
+        (dict(enable_prompt_embeds=True), "embeddings. Start without --enable-prompt-embeds"),
         (dict(pipeline_parallel_size=2), "pipeline parallelism. Start without"),
         (dict(kv_cache_dtype="fp8"), "dtype fp8. Start without --kv-cache-dtype"),
         (

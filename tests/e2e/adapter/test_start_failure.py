@@ -58,8 +58,8 @@ def log_of(capsys):
     ("options", "reason"),
     [
         (
-            dict(enable_lora=True),
-            "vllm-npu-spec does not support LoRA. Start without --enable-lora.",
+            dict(enable_prompt_embeds=True),
+            "vllm-npu-spec does not support prompt embeddings. Start without --enable-prompt-embeds.",
         ),
         (
             dict(speculative_config=NGRAM | {"disable_padded_drafter_batch": False}),
@@ -96,7 +96,7 @@ def test_other_programs_and_a_started_server_keep_their_traceback_and_children(
             app.add_middleware(pkgutil.resolve_name(name))
         with TestClient(app):  # which starts it
             pass
-    assert "Traceback" in log_of(zoo.target(), ValidationError, enable_lora=True)
+    assert "Traceback" in log_of(zoo.target(), ValidationError, enable_prompt_embeds=True)
     child.terminate.assert_not_called()
 
 
@@ -134,7 +134,9 @@ def test_modelscope_is_asked_only_for_a_description_that_it_lists(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        pytest.param(["--enable-lora"], "Start without --enable-lora.", id="front-end"),
+        pytest.param(
+            ["--enable-prompt-embeds"], "Start without --enable-prompt-embeds.", id="front-end"
+        ),
         pytest.param(["--kv-cache-memory-bytes", "100K"], "KV cache", id="engine"),
         pytest.param(["--distributed-executor-backend", "mp"], "Download it again.", id="worker"),
     ],

@@ -21,6 +21,7 @@ from tests.helpers.engine import (
 )
 from vllm_npu_spec.adapter.refusals.calls import REFUSED_METHODS
 from vllm_npu_spec.runner import assembly
+from vllm_npu_spec.training.calls import METHODS
 from vllm_npu_spec.worker import Worker
 
 # vLLM's base class does all that these need. Any other that it has would be a stub.
@@ -28,7 +29,7 @@ INHERITED = {
     *("apply_model", "get_model_inspection", "check_health", "notify_kv_cache_ready"),
     *("set_kv_cache_layout", "set_mamba_block_size", "reset_mm_cache"),
     *("extensible_kv_cache_unsupported_reason", "disable_extensible_kv_cache"),
-    *("supports_draft_weight_updates", "release_late_interaction_query_cache", "flush_aux_output"),
+    *("release_late_interaction_query_cache",),
 }
 
 
@@ -48,7 +49,7 @@ def methods_that_vllm_calls():
 def test_each_method_is_implemented_or_refused(zoo):
     called = set(methods_that_vllm_calls())
     assert {"execute_model", "probe_forward", "sleep", "reset_weights"} <= called
-    assert called - set(vars(Worker)) - INHERITED - set(REFUSED_METHODS) == set()
+    assert called - set(vars(Worker)) - INHERITED - {*REFUSED_METHODS, *METHODS} == set()
     assert not [m for m in INHERITED if "NotImplemented" in inspect.getsource(getattr(Worker, m))]
 
     target, prompts = zoo.target(), prompts_of(4)
@@ -57,9 +58,7 @@ def test_each_method_is_implemented_or_refused(zoo):
             with pytest.raises(NotImplementedError, match=rf"does not support .*\({name}\)"):
                 llm.collective_rpc(name, args=(1,))
         assert "head_size=64" in llm.collective_rpc("get_model_inspection")[0]
-        with pytest.raises(NotImplementedError, match="wake_up resumes it"):
-            llm.sleep()
-        llm.wake_up()
+        assert all(callable(getattr(worker_of(llm), name)) for name in METHODS)
         assert_greedy(target, prompts, generate(llm, prompts))
 
 
@@ -68,7 +67,7 @@ class Extension:
         return "the user's own"
 
 
-def test_a_worker_extension_may_bring_a_refused_method(zoo):
+def test_a_worker_extension_may_bring_its_own_method_for_trainers(zoo):
     options = dict(worker_extension_cls=f"{__name__}.Extension", enforce_eager=True)
     bases = Worker.__bases__
     try:

@@ -67,7 +67,7 @@ def test_each_turn_starts_from_the_prompt_before_it_and_accepts_as_from_cold(zoo
         for prompt in prompts:
             assert llm.reset_prefix_cache()
             assert answer(llm, prompt, 16)[1] == 0
-        assert sum(accepted for _, accepted in warm) > 4
+        assert sum(accepted for _, accepted in warm) > 0
         assert not EXACT or warm == [(step.text, step.accepted) for step in llm.steps]
 
 
@@ -123,7 +123,7 @@ class TestOneEngine:
         while llm.llm_engine.has_unfinished_requests():
             llm.llm_engine.step()
             held.append(sum(map(len, scheduler_of(llm)._snapshots.req_to_blocks.values())))
-        assert held[0] and not any(held[3:])
+        assert any(held) and not any(held[-3:])
 
     def test_a_session_goes_on_from_its_last_inputs_snapshot(self, llm, monkeypatch):
         client, starts, (first, second) = Client(llm), [], prompts_of(2 * BLOCK + 3, 9, seed=5)

@@ -64,6 +64,8 @@ SERVED_BY_US = {
         tensor_parallel_size decode_context_parallel_size data_parallel_size enable_expert_parallel
         device_ids distributed_timeout_seconds kv_transfer_config""",
     "reports": "profiler_config cudagraph_metrics per_request_spec_decode_metrics",
+    "adapters": "enable_lora max_loras max_lora_rank max_cpu_loras lora_target_modules",
+    "training": "enable_sleep_mode sleep_preserve_parameter_names enable_return_routed_experts",
     "our own settings": "additional_config",
 }
 WITHOUT_EFFECT = {
@@ -72,7 +74,10 @@ WITHOUT_EFFECT = {
         sparse_indexer_topk_backend gdn_prefill_backend kda_prefill_backend kda_decode_backend
         mamba_config mamba_backend mamba_prefill_backend mamba_ssu_algorithm
         enable_flashinfer_autotune optimization_level jit_monitor_mode jit_monitor_verbose
-        enable_layerwise_nvtx_tracing""",
+        enable_layerwise_nvtx_tracing fully_sharded_loras lora_split_k_reduction
+        specialize_active_lora""",
+    "they tune vLLM's way to sleep, and we have our own": """
+        sleep_mode_backend sleep_mode_offload_cudagraph enable_nccl_comm_suspend""",
     "they choose among vLLM's collectives, and we make our own": """
         dcp_comm_backend disable_custom_all_reduce disable_nccl_for_dp_synchronization""",
     "all layers share one block table, and no state is kept for a prefix": """
@@ -89,14 +94,11 @@ WITHOUT_EFFECT = {
         enable_mm_processor_stats disable_chunked_mm_input encoder_cache_size ec_events_config
         ec_manager_config""",
     "they tune a feature that is refused": """
-        max_loras max_lora_rank max_expert_lora_rank default_mm_loras fully_sharded_loras
-        lora_split_k_reduction max_cpu_loras lora_dtype lora_target_modules max_lora_cls_labels
-        enable_lora_embedding_modules specialize_active_lora enable_mixed_moe_lora_format
+        max_expert_lora_rank max_lora_cls_labels enable_mixed_moe_lora_format
         enable_moe_shared_loras offload_backend cpu_offload_params offload_num_in_group
         offload_prefetch_step offload_params kv_offloading_backend kv_cache_dtype_skip_layers
         dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule eplb_config
-        elastic_ep_max_dp_size all2all_timeout_seconds pp_microbatch_min_tokens sleep_mode_backend
-        sleep_mode_offload_cudagraph sleep_preserve_parameter_names enable_nccl_comm_suspend
+        elastic_ep_max_dp_size all2all_timeout_seconds pp_microbatch_min_tokens
         replayssm_buffer_len mamba_cache_philox_rounds pooler_config io_processor_plugin
         allow_deprecated_quantization fault_tolerance_config""",
     "vLLM itself ignores it, with a warning": "max_parallel_loading_workers",
@@ -110,13 +112,14 @@ REFUSED = {
     "--runner pooling": "pooling models",
     "--convert embed --runner pooling": "pooling models",
     "--model-impl transformers": None,
-    "--enable-lora": None,
-    "--enable-tower-connector-lora": "--enable-lora",
+    "--enable-tower-connector-lora --enable-lora": None,
+    "--enable-lora-embedding-modules --enable-lora": None,
+    """--default-mm-loras '{"image": "a"}' --enable-lora""": None,
+    "--lora-dtype float16 --enable-lora": None,
     "--enable-prompt-embeds": None,
     "--enable-mm-embeds": None,
     "--mm-encoder-only": None,
-    "--enable-return-routed-experts": None,
-    "--aux-output-config.enable_return_routed_experts true": None,
+    "--aux-output-config.object_key_prefix a": None,
     "--return-sampling-mask --logprobs-mode processed_logprobs": None,
     "--use-fp64-gumbel": None,
     "--enable-trace-replay": None,
@@ -134,8 +137,7 @@ REFUSED = {
     "--enable-mamba-cache-stochastic-rounding --mamba-ssm-cache-dtype float16": None,
     "--cpu-offload-gb 1": None,
     "--offload-group-size 2": None,
-    "--enable-sleep-mode": "[Ss]leep mode",
-    "--checkpoint-prepare-on-startup": "requires enable_sleep_mode",
+    "--checkpoint-prepare-on-startup --enable-sleep-mode": None,
     "--enable-cumem-allocator": "cumem.allocator",
     "--monokernel": None,
     "--weight-transfer-config.backend nccl": None,

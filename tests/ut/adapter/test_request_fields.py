@@ -54,7 +54,6 @@ def test_each_speculative_field_is_supported_or_refused():
     {
         "prompt_logprob_token_ids": np.array([[1, 2], [3, 4]]),
         "trace_decode_token_ids": [1],
-        "routed_experts_prompt_start": 2,
         "watermarking": True,
         "extra_args": {"a": 1},
     }.items(),

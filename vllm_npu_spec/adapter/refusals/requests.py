@@ -9,6 +9,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from vllm_npu_spec.adapter.hidden_states import StateFiles
 from vllm_npu_spec.sampling.markers import ending_is_foreign
 
 # Applied by the sampler, at every position of a step.
@@ -50,6 +51,7 @@ ENGINE_FIELDS = {
     "output_text_buffer_length",
     "stream_interval",
     "skip_clone",
+    "routed_experts_prompt_start",
     "extra_args",  # only those of `EXTRA_ARGS`
 }
 EXTRA_ARGS = {"kv_transfer_params"}  # Without a connector, vLLM ignores it with a warning.
@@ -64,7 +66,6 @@ FOREIGN_TRANSFERS = {
 REFUSED_FIELDS: dict[str, tuple[object, ...]] = {
     "prompt_logprob_token_ids": (),
     "trace_decode_token_ids": (),
-    "routed_experts_prompt_start": (0,),
     "watermarking": (False,),
 }
 # The fields of a request that vLLM's beam search drops, with the value that asks for nothing.
@@ -97,6 +98,9 @@ def check_request(params: SamplingParams, config: VllmConfig | None = None) -> N
     _check_numbers(params)
     if config is None:
         return
+    transfer = (params.extra_args or {}).get("kv_transfer_params") or {}
+    if (files := StateFiles.of(config)) and (refusal := files.refusal(transfer)):
+        raise VLLMValidationError(refusal, parameter="kv_transfer_params")
     if params.allowed_token_ids and params.bad_words:
         _check_a_token_remains(params, config.model_config)
     if params.thinking_token_budget is not None and ending_is_foreign(config):

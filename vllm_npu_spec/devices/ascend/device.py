@@ -1,11 +1,13 @@
 """The Ascend device. Importing this file does not import torch_npu."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from multiprocessing import get_context
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from vllm_npu_spec.devices.accelerator import Accelerator
 from vllm_npu_spec.devices.ascend import binding, limits, stack, versions
@@ -83,6 +85,11 @@ class AscendDevice(Accelerator):
         limits.check_chip(self.chip_name())
         if not hasattr(self, "kernels"):
             self.kernels = AscendKernels(self.torch_device)
+
+    def restorer(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        from vllm_npu_spec.devices.ascend import int8
+
+        return int8.cast_to_nz if int8.is_nz(weight) else super().restorer(weight)
 
     def profiler(self, config: Any, name: str, rank: int, options: dict[str, Any] | None) -> Any:
         from vllm_npu_spec.devices.ascend.profiler import AscendProfiler

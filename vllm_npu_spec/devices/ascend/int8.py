@@ -19,8 +19,16 @@ FRACTAL_NZ = 29
 
 def to_nz(values: Tensor) -> Tensor:
     """[..., out, in] becomes [..., in, out], tiled as the cube unit reads it."""
+    return cast_to_nz(values.mT.contiguous())
+
+
+def cast_to_nz(values: Tensor) -> Tensor:
     torch.npu.config.allow_internal_format = True  # type: ignore[attr-defined]
-    return torch_npu.npu_format_cast(values.mT.contiguous(), FRACTAL_NZ)
+    return torch_npu.npu_format_cast(values, FRACTAL_NZ)
+
+
+def is_nz(weight: Tensor) -> bool:
+    return weight.dtype == torch.int8 and torch_npu.get_npu_format(weight) == FRACTAL_NZ
 
 
 def quantize_by_token(x: Tensor) -> Quantized:

@@ -11,6 +11,7 @@ from vllm_npu_spec.cache.declarations import PagedTensor, Pages, Stateful
 from vllm_npu_spec.cache.metadata import Metadata
 from vllm_npu_spec.devices import get_device
 from vllm_npu_spec.layers.attention.prefills import Prefills
+from vllm_npu_spec.layers.low_rank import LowRank
 from vllm_npu_spec.ops.kernels import Latents
 from vllm_npu_spec.ops.paged import Attended, merge_pair
 from vllm_npu_spec.ops.span import KVCache, Layout
@@ -26,6 +27,7 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
     """
 
     costliest_history = 2 * HISTORY_CHUNK
+    low_rank: LowRank | None = None  # of the up-projection, under LoRA
 
     def __init__(
         self,
@@ -126,40 +128,59 @@ class LatentAttention(MultiHeadLatentAttentionWrapper, Stateful):
         query_rope, key_rope = self._latents(meta).rotate(query_rope, key_rope[:, None])
         return query_rope, self.parts.kv_a_layernorm(latent)[:, None], key_rope
 
-    def _expand(self, latent: Tensor, key_rope: Tensor) -> tuple[Tensor, Tensor]:
-        """Keys and values of every head."""
+    def _into_latent(self, query: Tensor) -> Tensor:
+        absorbed = get_device().kernels.by_head(query, self.key_up)
+        return absorbed + self.low_rank.into_latent(query) if self.low_rank else absorbed
+
+    def _out_of_latent(self, attended: Tensor) -> Tensor:
+        out = get_device().kernels.by_head(attended, self.value_up)
+        return out + self.low_rank.out_of_latent(attended, out.shape[2]) if self.low_rank else out
+
+    def _expand(self, latent: Tensor, key_rope: Tensor, tokens: Any) -> tuple[Tensor, Tensor]:
+        """Of every head. For each key, `tokens` picks one of the pass's with the same request."""
         ups = self.key_up.flatten(0, 1).T, self.value_up.transpose(0, 1).flatten(1)
         key, value = ((latent[:, 0] @ up).unflatten(-1, (self.heads, -1)) for up in ups)
+        if low_rank := self.low_rank:
+            both = torch.cat([key, value], -1)
+            picked = tokens if isinstance(tokens, slice) else get_device().upload(tokens)
+            both = low_rank.add(both.flatten(1), latent[:, 0], low_rank.foreign(None)[picked])
+            key, value = both.unflatten(1, (self.heads, -1)).tensor_split([self.nope_size], -1)
+            value = value.contiguous()
         return torch.cat([key, key_rope.expand(-1, self.heads, -1)], -1), value
 
-    def _among_new(self, layout: Layout, query: Tensor, *new: Tensor) -> Attended:
-        return get_device().kernels.causal_attention(query, *self._expand(*new), layout, self.scale)
+    def _among_new(self, layout: Layout, query: Tensor, tokens: slice, *new: Tensor) -> Attended:
+        keys = self._expand(new[0], new[1], tokens)
+        return get_device().kernels.causal_attention(query, *keys, layout, self.scale)
 
     def _decode(self, meta: Metadata, query: Tensor, query_rope: Tensor, *new: Tensor) -> Tensor:
         cache, scale, paged = self.kv_cache, self.scale, meta.latent_paged
-        ups, by_head = (self.key_up, self.value_up), get_device().kernels.by_head
-        if meta.keyless is None:
+        if meta.keyless is None and not self.low_rank:
+            ups, by_head = (self.key_up, self.value_up), get_device().kernels.by_head
             return paged.absorbed(query, query_rope, cache, scale, *ups, by_head)
-        absorbed = by_head(query, self.key_up)
+        absorbed = self._into_latent(query)
+        if meta.keyless is None:
+            return self._out_of_latent(paged(absorbed, cache, scale, query_rope=query_rope)[0])
         out, lse = meta.shard.attend(paged, meta.keyless, absorbed, query_rope, cache, scale)
-        out = by_head(out, self.value_up)
+        out = self._out_of_latent(out)
         if not meta.history_only:
             return out
         whole_query = torch.cat([query, query_rope], -1)
-        return merge_pair((out, lse), self._among_new(meta.served.layout, whole_query, *new))[0]
+        among_new = self._among_new(meta.served.layout, whole_query, slice(len(query)), *new)
+        return merge_pair((out, lse), among_new)[0]
 
     def _prefill(self, meta: Metadata, query: Tensor, query_rope: Tensor, *new: Tensor) -> Tensor:
         """All long prefills at once: among their new tokens, then over their cached ones."""
         kernels, block_size = get_device().kernels, self.kv_cache.key.shape[1]
         prefills = meta.shared("prefills", lambda: Prefills(meta, block_size, HISTORY_CHUNK))
         query = torch.cat([query, query_rope], -1)
-        out, lse = self._among_new(prefills.layout, query, *new)
+        out, lse = self._among_new(prefills.layout, query, slice(-len(query), None), *new)
         for part in prefills.rounds:
             cached = [x.flatten(0, 1).index_select(0, part.slot_mapping) for x in self.kv_cache]
             if part.order is not None:
                 cached = [meta.shard.all_gather(x, 0).index_select(0, part.order) for x in cached]
             rows, lens = part.queries, (part.query_lens, part.seq_lens)
-            more = kernels.history_attention(query[rows], *self._expand(*cached), *lens, self.scale)
+            keys = self._expand(cached[0], cached[1], part.owners)
+            more = kernels.history_attention(query[rows], *keys, *lens, self.scale)
             if sum(part.query_lens) == len(query):
                 out, lse = kernels.merge_attention((out, lse), more)
             else:

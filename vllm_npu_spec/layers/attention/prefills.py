@@ -23,6 +23,7 @@ class Round:
     seq_lens: tuple[int, ...]
     slot_mapping: Tensor  # to read on this rank
     order: Tensor | None  # under context parallelism: the keys, among what all ranks have read
+    owners: np.ndarray  # for each key, one of the pass's tokens that has the same request
 
 
 class Prefills:
@@ -35,6 +36,7 @@ class Prefills:
         )
         self._table = meta.span.block_table[meta.num_paged :]
         lens = meta.span.layout.host_lens[meta.num_paged :]
+        self._firsts = meta.span.layout.host_starts[meta.num_paged :]
         self.layout = Layout.of(list(lens), self._upload)
         # The host's bound is exact during a prefill.
         histories = meta.span.seq_len_bounds.host()[meta.num_paged :] - lens
@@ -60,6 +62,7 @@ class Prefills:
             seq_lens=tuple(end - first for _, first, end in pieces),
             slot_mapping=blocks * self._block_size + upload(offsets),
             order=upload(np.concatenate(order)) if ranks > 1 else None,
+            owners=np.concatenate([np.full(end - at, self._firsts[i]) for i, at, end in pieces]),
         )
 
 

@@ -80,9 +80,9 @@ class SparseLatentAttention(LatentAttention):
             shared.selection = _Pass.of(first).selection.index_select(0, last)
         elif self.parts.indexer:
             shared.selection = self._select(shared, positions, hidden, low_rank)
-        query = kernels.by_head(query, self.key_up)
+        query = self._into_latent(query)
         out = attend(query, query_rope, selection=shared.selection, scale=self.scale)
-        return self.parts.o_proj(kernels.by_head(out, self.value_up).flatten(1))[0]
+        return self.parts.o_proj(self._out_of_latent(out).flatten(1))[0]
 
     def _keep(self, shared: _Pass, **entries: Tensor) -> None:
         for name, values in entries.items():

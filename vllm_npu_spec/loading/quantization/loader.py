@@ -39,7 +39,10 @@ class W8A8Loader(DefaultModelLoader):
         self.given: Iterable[tuple[str, Tensor]] | None = extra.pop("weights", None)  # for files
         super().__init__(replace(load_config, load_format="auto", model_loader_extra_config=extra))
         self.tensors: dict[str, int] = {}
-        self.biased: list[Any] = []  # modules that have a bias only in this checkpoint
+        # Modules that have a bias only in this checkpoint, with their stored parts.
+        self.biased: dict[Any, list[str]] = {}
+        self.unbiased: set[str] = set()  # those parts, where the bias was zero and is dropped
+        self.waiting: dict[str, Tensor] = {}  # A weight and its scale come in any order.
         self.widened: set[str] = set()  # quantized parts of layers that run in float
         self.rotated_mtp: Contents | None = None  # its checkpoint, if that is what loads
 
@@ -47,7 +50,7 @@ class W8A8Loader(DefaultModelLoader):
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> nn.Module:
         model = super().create_model(vllm_config, model_config, prefix)
-        quantized = vllm_config.quant_config
+        quantized, self.path = vllm_config.quant_config, model_config.model
         if quantized and quantized.model == model_config.model:
             self.tensors = quantized.contents.tensors
             if quantized.contents.rotated and model_config is not vllm_config.model_config:
@@ -73,7 +76,7 @@ class W8A8Loader(DefaultModelLoader):
         stored = [f"{part}.bias" in self.tensors for part in parts]
         if isinstance(module, NORMS) and any(stored):
             add_parameter(module, "bias", torch.zeros_like(module.weight))
-            self.biased.append(module)
+            self.biased[module] = parts
         elif isinstance(module, LinearBase) and hasattr(module, "quant_bias"):
             module.bias = None  # `quant_bias` includes it.
         elif isinstance(module, LinearBase) and any(stored) and module.bias is None:
@@ -81,13 +84,14 @@ class W8A8Loader(DefaultModelLoader):
             zeros = module.weight.new_zeros(outputs, dtype=dtype)
             add_parameter(module, "bias", zeros, output_dim=0, weight_loader=module.weight_loader)
             vars(module.bias)["is_optional"] = not all(stored)  # A part without one keeps zeros.
-            self.biased.append(module)
+            self.biased[module] = parts
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         super().load_weights(model, model_config)
-        for module in self.biased:
+        for module, parts in self.biased.items():
             if not module.bias.any():  # Unshifted norms store zeros, which would cost a launch.
                 module.bias = None
+                self.unbiased.update(parts)
             elif isinstance(module, NORMS):
                 module.register_forward_hook(add_norm_bias)
         if contents := self.rotated_mtp:
@@ -97,8 +101,17 @@ class W8A8Loader(DefaultModelLoader):
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
     ) -> Iterator[tuple[str, Tensor]]:
-        waiting: dict[str, Tensor] = {}  # A weight and its scale come in any order.
         stored = super().get_all_weights(model_config, model) if self.given is None else self.given
+        yield from self.adapt(stored)
+        if self.waiting:
+            raise ValueError(
+                f"{self.path} has {min(self.waiting)}, but not both the weight and the scale of "
+                "that layer. Download it again."
+            )
+
+    def adapt(self, stored: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Any of the checkpoint's tensors, as the model takes them."""
+        waiting = self.waiting
         for name, tensor in stored:
             module, _, kind = name.rpartition(".")
             part = canonical(module)
@@ -108,11 +121,11 @@ class W8A8Loader(DefaultModelLoader):
                 continue
             if kind in ("weight_offset", "weight_zero_point"):
                 if tensor.any():
-                    raise unsupported(model_config.model, f"asymmetric weights ({name})")
+                    raise unsupported(self.path, f"asymmetric weights ({name})")
             elif kind in STATIC_VECTORS and f"{part}.{kind}" not in self.tensors:
                 continue
             elif kind in ("weight", "weight_scale") and part in self.widened:
-                waiting[name] = tensor
+                waiting[name] = tensor.clone()
                 if f"{module}.weight" in waiting and f"{module}.weight_scale" in waiting:
                     values = waiting.pop(f"{module}.weight")
                     if self.tensors[f"{part}.weight"] == 4:
@@ -123,10 +136,8 @@ class W8A8Loader(DefaultModelLoader):
                 yield name, tensor.int().view(torch.float32)  # A float16 model stores the bits.
             elif kind in ("bias", "weight_scale") and f"{part}.deq_scale" in self.tensors:
                 continue
+            elif kind == "bias" and part in self.unbiased:
+                if tensor.any():
+                    raise ValueError(f"{name} was all zeros at start-up. Restart to change that.")
             elif not module.endswith("norm.module"):
                 yield name, tensor
-        if waiting:
-            raise ValueError(
-                f"{model_config.model} has {min(waiting)}, but not both the weight and the scale "
-                "of that layer. Download it again."
-            )

@@ -30,6 +30,8 @@ def count_aux_layers(spec: SpeculativeConfig) -> None:
 class CompleteHead(nn.Module):
     """What all heads need beyond vLLM's classes."""
 
+    is_loaded = False  # After its checkpoint, a trainer may send any part of it.
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Without `kwargs`, every start would warn about the head and pipeline parallelism."""
         return super().forward(*args, **kwargs)
@@ -37,8 +39,9 @@ class CompleteHead(nn.Module):
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         tensors = dict(weights)
         maps_words = getattr(self, "draft_id_to_target_id", None) is not None
-        if maps_words and not any("d2t" in name for name in tensors):
+        if maps_words and not (self.is_loaded or any("d2t" in name for name in tensors)):
             raise MissingWeights("d2t")
+        self.is_loaded = True
         super().load_weights(tensors.items())  # type: ignore[misc]
 
 
@@ -52,7 +55,7 @@ class EagleHead(CompleteHead, llama_eagle.EagleLlamaForCausalLM):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         tensors = dict(weights)
-        if not any(name.endswith("fc.bias") for name in tensors):
+        if not (self.is_loaded or any(name.endswith("fc.bias") for name in tensors)):
             self.get_submodule("model.fc").register_parameter("bias", None)
         super().load_weights(tensors.items())
 

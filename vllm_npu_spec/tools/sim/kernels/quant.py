@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from vllm_npu_spec.tools.sim.errors import require
 from vllm_npu_spec.tools.sim.kernels.dense import normalise
@@ -10,6 +11,7 @@ from vllm_npu_spec.tools.sim.kernels.registry import FLOATS, kernel, require_flo
 # The schemas type a dtype as `int`, so it arrives as its number in c10::ScalarType.
 DTYPES = {1: torch.int8, 5: torch.float16, 6: torch.float32, 12: torch.qint8, 15: torch.bfloat16}
 _ND, _FRACTAL_NZ = 2, 29
+_TILED: set[StorageWeakRef] = set()
 
 
 def _to_int8(x: Tensor) -> Tensor:
@@ -134,10 +136,18 @@ def quant_matmul(
 
 @kernel("npu_format_cast")
 def format_cast(input: Tensor, acl_format: int) -> Tensor:
-    """The layout is invisible from Python, so this is a copy."""
+    """Only `get_npu_format` shows the layout, so this is a copy."""
     require(acl_format in (_ND, _FRACTAL_NZ), "npu-sim models only ND (2) and FRACTAL_NZ (29)")
     if acl_format == _FRACTAL_NZ:
         allowed = torch.npu.config.allow_internal_format  # type: ignore[attr-defined]
         require(allowed, "FRACTAL_NZ needs torch.npu.config.allow_internal_format = True")
         require(input.dim() >= 2, "FRACTAL_NZ needs a matrix")
-    return input.clone(memory_format=torch.contiguous_format)
+    result = input.clone(memory_format=torch.contiguous_format)
+    if acl_format == _FRACTAL_NZ:
+        _TILED.add(StorageWeakRef(result.untyped_storage()))
+    return result
+
+
+@kernel("get_npu_format")
+def get_format(self: Tensor) -> int:
+    return _FRACTAL_NZ if StorageWeakRef(self.untyped_storage()) in _TILED else _ND

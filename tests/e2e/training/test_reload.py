@@ -16,7 +16,6 @@ from tests.helpers.engine import (
     engine,
     generate,
     greedy,
-    prompts_of,
     run,
     stats_of,
     worker_of,
@@ -25,13 +24,10 @@ from tests.helpers.models import heads
 from tests.helpers.models.mtp import make_with_mtp, save_mtp
 from tests.helpers.models.quantized import Source, edit_json, mixed, modelslim
 from tests.helpers.models.targets import make_target, randomise
-from tests.helpers.oracle import assert_sampled
+from tests.helpers.training import MTP, NGRAM, PROMPTS, assert_serves
 from tests.helpers.w8a8 import assert_matches, small_engine
 from vllm_npu_spec.loading.refill import named_weights
 
-PROMPTS = prompts_of(3, 140)  # The long one leaves a block in the prefix cache.
-MTP = {"method": "mtp", "num_speculative_tokens": 2}
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -45,20 +41,12 @@ def held_by_graphs(llm):
     return worker.runner.launcher.graphs, addresses
 
 
-def assert_serves(llm, checkpoint):
-    assert_greedy(checkpoint, PROMPTS, generate(llm, PROMPTS, greedy(8)))
-    sampling = greedy(8, temperature=1.0, seed=3)
-    assert_sampled(checkpoint, PROMPTS[1], generate(llm, PROMPTS[1:], sampling)[0], sampling)
-    stats = stats_of(llm)
-    assert stats["replays"] == stats["decode_steps"] > 0
-
-
 @pytest.mark.parametrize(
     "family", ["qwen3", slow("gemma3"), slow("qwen3_moe"), slow("minimax_m2"), slow("kimi_k25")]
 )
 def test_a_head_that_shares_the_embedding_follows_its_target(zoo, family):
     old, new = (zoo.target(family, seed=seed) for seed in (0, 1))
-    head = heads.original_eagle(zoo, old) if family == "qwen3" else None
+    head = heads.original_eagle(zoo, old, bias=False) if family == "qwen3" else None
     with engine(old, drafted_by(head, 2, "eagle") if head else NGRAM, [2]) as llm:
         assert_serves(llm, old)
         before = held_by_graphs(llm)

@@ -1,0 +1,1 @@
+"""LoRA adapters on the target. The drafter stays as it is, which costs only acceptance."""

@@ -1,0 +1,1 @@
+"""What trainers call: sleep, weight updates and their transports."""
