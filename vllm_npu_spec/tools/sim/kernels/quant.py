@@ -149,5 +149,5 @@ def format_cast(input: Tensor, acl_format: int) -> Tensor:
 
 
 @kernel("get_npu_format")
-def get_format(self: Tensor) -> int:
-    return _FRACTAL_NZ if StorageWeakRef(self.untyped_storage()) in _TILED else _ND
+def get_format(input: Tensor) -> int:
+    return _FRACTAL_NZ if StorageWeakRef(input.untyped_storage()) in _TILED else _ND
