@@ -92,7 +92,7 @@ class NpuSpecPlatform(Platform):
         from vllm_npu_spec.adapter.refusals.requests import check_request
 
         config = hook_caller().vllm_config  # A process may hold several engines.
-        check_prompt(processed_inputs, config.model_config)
+        check_prompt(processed_inputs, config)
         check_request(params, config)
 
     @classmethod
@@ -106,6 +106,16 @@ class NpuSpecPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return "vllm_npu_spec.layers.attention.gqa.GqaBackend"
+
+    @classmethod
+    def get_vit_attn_backend(cls, head_size: int, dtype: torch.dtype, backend: Any = None) -> Any:
+        """Nominal: the plugin's own layer attends."""
+        return super().get_vit_attn_backend(head_size, dtype)
+
+    @classmethod
+    def current_device(cls) -> torch.device:
+        """For a model that is being built, which may be on the host."""
+        return torch.get_default_device()
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

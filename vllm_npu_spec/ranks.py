@@ -25,6 +25,10 @@ def on_all_ranks(work: Callable[[], Result]) -> Result:
         result = work()
     except Exception as error:
         fault = error
-    if messages := [each for each in from_all_ranks(fault and (str(fault) or repr(fault))) if each]:
+    if messages := [each for each in from_all_ranks(fault and _in_words(fault)) if each]:
         raise ValueError(messages[0]) from fault
     return result
+
+
+def _in_words(error: Exception) -> str:
+    return str(error) if isinstance(error, ValueError | OSError) and str(error) else repr(error)

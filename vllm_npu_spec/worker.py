@@ -110,7 +110,7 @@ class Worker(WorkerBase):
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
-        return memory.kv_cache_bytes(self.runner.launcher)
+        return memory.kv_cache_bytes(self.runner.launcher, self.runner.requests.pictures)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
@@ -263,7 +263,8 @@ class Worker(WorkerBase):
         return ("generate",)
 
     def reset_encoder_cache(self) -> None:
-        """There is no encoder."""
+        if pictures := self.runner.requests.pictures:
+            pictures.cache.reset_encoder_cache()
 
     def synchronize_device(self) -> None:
         get_device().synchronize()

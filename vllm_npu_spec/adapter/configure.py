@@ -16,6 +16,7 @@ from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.loading.quantization.configure import configure_quantization
 from vllm_npu_spec.models.checks import check_target
 from vllm_npu_spec.models.registry import family_of
+from vllm_npu_spec.models.towers import configure_media
 from vllm_npu_spec.spec_decode.fitting import fit_drafter
 
 
@@ -24,6 +25,7 @@ def set_defaults(config: VllmConfig, device: Device) -> None:
     fit_drafter(config)  # first, as it may restore max_model_len
     if not config.cache_config.user_specified_block_size:
         config.cache_config.block_size = device.block_size
+    configure_media(config)
     family = family_of(config.model_config)
     family.configure(config)
     if state_bytes := family.state_bytes(config):

@@ -17,6 +17,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm_npu_spec.log import logger
 
 RESET_AT = "npu_spec_reset_at"  # on a schedule: when a caller last reset the prefix cache
+IS_FIRST = "npu_spec_is_first"  # on a schedule: nothing is cached before it
 
 
 @dataclass
@@ -38,6 +39,8 @@ class ForgetsOldWeights(Scheduler):
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         done = super().reset_prefix_cache(*args, **kwargs)
         self._is_empty |= done
+        if done:  # Trainers reset only the prefix cache, though the tower has changed too.
+            self.reset_encoder_cache()
         self._reset_at = time.time()
         return done
 
@@ -46,6 +49,7 @@ class ForgetsOldWeights(Scheduler):
         setattr(step, RESET_AT, self._reset_at)
         if self._is_empty and step.total_num_scheduled_tokens:
             self._is_empty, self._began_empty = False, step
+            setattr(step, IS_FIRST, True)
         return step
 
     def update_from_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> Any:

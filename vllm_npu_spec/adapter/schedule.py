@@ -3,7 +3,7 @@
 from vllm.config import SpeculativeConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
-from vllm_npu_spec.runner.schedule import GrammarMasks, NewRequest, Schedule
+from vllm_npu_spec.runner.schedule import EncoderWork, GrammarMasks, NewRequest, Schedule
 
 
 def read_schedule(output: SchedulerOutput, spec: SpeculativeConfig | None) -> Schedule:
@@ -20,7 +20,11 @@ def read_schedule(output: SchedulerOutput, spec: SpeculativeConfig | None) -> Sc
         ended=sorted({*output.finished_req_ids, *(output.preempted_req_ids or ())}),
         new={
             new.req_id: NewRequest(
-                new.sampling_params, new.prefill_token_ids, new.prompt_len, new.lora_request
+                new.sampling_params,
+                new.prefill_token_ids,
+                new.prompt_len,
+                new.lora_request,
+                new.mm_features or [],
             )
             for new in news
         },
@@ -28,6 +32,11 @@ def read_schedule(output: SchedulerOutput, spec: SpeculativeConfig | None) -> Sc
         new_blocks={name: ids for name, ids in blocks.items() if ids},
         num_tokens=output.num_scheduled_tokens,
         drafts=output.scheduled_spec_decode_tokens,
+        encoder=EncoderWork(
+            output.scheduled_encoder_inputs,
+            output.encoder_input_updates or {},
+            output.free_encoder_mm_hashes,
+        ),
         k=k,
         needs_drafts=not output.skip_drafts,
     )

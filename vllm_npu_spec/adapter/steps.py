@@ -9,7 +9,7 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from vllm_npu_spec.adapter.connectors.transfers import launch_with_transfers
 from vllm_npu_spec.adapter.hidden_states import StateFiles
-from vllm_npu_spec.adapter.new_weights import RESET_AT, NotedOutput
+from vllm_npu_spec.adapter.new_weights import IS_FIRST, RESET_AT, NotedOutput
 from vllm_npu_spec.adapter.output import StepOutput
 from vllm_npu_spec.adapter.routed_experts import RoutedExperts
 from vllm_npu_spec.adapter.schedule import read_masks, read_schedule
@@ -39,6 +39,8 @@ class Steps:
         if self.routed_experts:
             self.routed_experts.begin_step(output.aux_output_connector_metadata)
         requests.end(schedule.ended)
+        if requests.pictures and getattr(output, IS_FIRST, False):
+            requests.pictures.reset()
         if not self.training.sleeper.asleep:
             if schedule.num_tokens:
                 self.training.before_step(not requests, getattr(output, RESET_AT, 0))

@@ -20,7 +20,8 @@ class DeviceRope:
     def forward_oot(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, *more: Any, **named: Any
     ) -> tuple[Tensor, Tensor | None]:
-        if key is None or more or named or query.dtype != self.cos_sin_cache.dtype:
+        is_plain = positions.dim() == 1 and not (more or named)  # Pictures have three axes.
+        if key is None or not is_plain or query.dtype != self.cos_sin_cache.dtype:
             return self.forward_native(positions, query, key, *more, **named)
         rotated_query, rotated_key = get_device().kernels.rope(
             positions,
@@ -42,6 +43,7 @@ for _name in (
     "DynamicNTKAlphaRotaryEmbedding",
     "YaRNScalingRotaryEmbedding",
     "DeepseekScalingRotaryEmbedding",
+    "MRotaryEmbedding",
 ):
     _base = getattr(rotary_embedding, _name)
     _base.register_oot(type(f"Device{_name}", (DeviceRope, _base), {}), name=_name)

@@ -18,6 +18,7 @@ from vllm_npu_spec.layers.moe import overlap_shared_experts
 from vllm_npu_spec.layers.projection import Projection
 from vllm_npu_spec.layers.rope import DeviceRope
 from vllm_npu_spec.loading.released import release
+from vllm_npu_spec.models.towers import tower_modules
 from vllm_npu_spec.ops.kernels import Kernels
 
 
@@ -74,9 +75,11 @@ class Packer:
         self.kernels, self.config = kernels, config
         self._heads: set[nn.Module] = set()
         self._decoder_layers: set[nn.Module] = set()
+        self._towers: set[nn.Module] = set()  # They run in no graph, and read their own weights.
 
     def survey(self, model: VllmModule, fuses_norms: bool) -> None:
         """A norm cannot be fused if an adapter, or an untested model's gate, reads its output."""
+        self._towers |= tower_modules(model)
         for name, layer in model.named_modules(remove_duplicate=False):
             # For a head of another dtype, vLLM reads the weight itself.
             if name.endswith("head") and self.config.head_dtype == self.config.dtype:
@@ -88,11 +91,12 @@ class Packer:
         """Forget the other models, so that their memory is freed."""
         self._heads &= set(model.modules())
         self._decoder_layers &= set(model.modules())
+        self._towers &= set(model.modules())
         return self
 
     def pack(self, modules: Iterable[VllmModule]) -> None:
         """Any modules of the surveyed models, in whole decoder layers."""
-        layers = dict.fromkeys(modules)
+        layers = dict.fromkeys(layer for layer in modules if layer not in self._towers)
         for layer in layers:
             if isinstance(layer, LatentAttention):
                 layer.absorb(take_float_weight(layer.parts.kv_b_proj))

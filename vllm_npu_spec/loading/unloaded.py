@@ -21,7 +21,9 @@ from vllm.model_executor.model_loader import (
     register_model_loader,
 )
 
+from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.family import MissingWeights
+from vllm_npu_spec.models.towers import accept_flat_names, tower_modules
 
 CHECKED_FORMAT = "checked"
 # In every byte, this is over 60,000 as a float or an int32. As an int8 it is 123, which a weight
@@ -80,19 +82,38 @@ class CheckedLoader(BaseModelLoader):
     def create_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> nn.Module:
-        return self.reader.create_model(vllm_config, model_config, prefix)
+        model = self.reader.create_model(vllm_config, model_config, prefix)
+        accept_flat_names(model)
+        return model
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         for parameter in required(model):
             parameter.data.fill_(marker_of(parameter.dtype))
         self.reader.load_weights(model, model_config)
         unloaded = {x for x in required(model) if unloaded_rows(x).any()}
+        unloaded -= _lacking_in_tower(model, unloaded, model_config)
         for parameter in unloaded:
             vars(parameter)["is_unloaded"] = True
         # A head may yet take these from its target. Other weights are about to be repacked.
         tables = (layer for layer in model.modules() if isinstance(layer, VocabParallelEmbedding))
         if unloaded - {layer.weight for layer in tables}:
             check_loaded(model)
+
+
+def _lacking_in_tower(
+    model: nn.Module, unloaded: set[nn.Parameter], config: ModelConfig
+) -> set[nn.Parameter]:
+    """Many fine-tunes and exports keep only the text model, which then serves alone."""
+    tower = {x for layer in tower_modules(model) for x in layer.parameters(recurse=False)}
+    tower &= unloaded
+    if names := [name for name, x in model.named_parameters() if x in tower]:
+        fault = f"{config.model} serves only text, as its vision tower lacks {some_of(names)}."
+        logger.warning("%s Start with --language-model-only to save its memory.", fault)
+        vars(model)["tower_fault"] = fault
+        for parameter in tower:
+            vars(parameter)["is_optional"] = True
+            parameter.data.zero_()
+    return tower
 
 
 def required(model: nn.Module) -> list[nn.Parameter]:

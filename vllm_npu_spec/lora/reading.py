@@ -16,6 +16,7 @@ from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLine
 
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.lora.slots import Adapter, Place, Slots, local_sizes
+from vllm_npu_spec.models.registry import family_of
 
 UNSERVED = {
     "the routed experts or their router": r"\.(experts|gate|router)\.",
@@ -35,6 +36,7 @@ def read_adapter(
                 f"vllm-npu-spec does not adapt {what} ({name}). Merge the adapter into the "
                 "checkpoint, or train one on attention and dense MLP layers."
             )
+    tensors = dict(family_of(config.model_config).as_stored(tensors.items()))
     mapper = getattr(target, "hf_to_vllm_mapper", None)
     model = LoRAModel.from_lora_tensors(
         1,

@@ -12,7 +12,6 @@ from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.log import logger
 from vllm_npu_spec.models.registry import TARGETS
 from vllm_npu_spec.models.shapes import is_latent, shape_of
-from vllm_npu_spec.models.text_only import turn_media_off
 
 
 def check_target(config: VllmConfig, device: Device) -> None:
@@ -87,7 +86,6 @@ def check_architecture(model: ModelConfig) -> None:
     """Of the target or of a draft model."""
     for feature in _missing_features(model):
         raise refusal(feature, model)
-    turn_media_off(model)
     if not is_listed(model):
         logger.warning_once(
             "vllm-npu-spec has no test of the architecture %s. It is served as vLLM builds it: "

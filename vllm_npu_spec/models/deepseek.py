@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models import deepseek_eagle3, deepseek_mtp
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 
-from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.family import PROJECTIONS, Family
 from vllm_npu_spec.models.heads.eagle import CompleteHead, count_aux_layers
 from vllm_npu_spec.models.heads.mtp import SharedHeadMtp
 
@@ -33,6 +33,7 @@ class LatentEagle3Head(CompleteHead, deepseek_eagle3.Eagle3DeepseekV2ForCausalLM
 
 
 FAMILY = Family(
+    expert_parts=PROJECTIONS,
     targets={
         "DeepseekV2ForCausalLM": DeepseekV2ForCausalLM,
         "DeepseekV3ForCausalLM": DeepseekV3ForCausalLM,

@@ -15,7 +15,7 @@ from vllm_npu_spec.decisions import Decisions
 from vllm_npu_spec.devices.interface import IndexerShape, ModelShape
 from vllm_npu_spec.layers.attention.sparse import SparseLatentAttention
 from vllm_npu_spec.models.deepseek import DeepseekMtp
-from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.family import PROJECTIONS, Family
 
 # transformers has these in its code, so a config that it saves need not name them. vLLM reads them.
 DEFAULTS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
@@ -97,6 +97,7 @@ def shape(model: ModelConfig, config: VllmConfig, usual: ModelShape) -> ModelSha
 
 
 FAMILY = Family(
+    expert_parts=PROJECTIONS,
     targets=dict.fromkeys(("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"), SparseForCausalLM),
     heads={"mtp": {"DeepseekV32MTPModel": SparseMtp}},
     configure=configure,

@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.models import hy_v3, hy_v3_mtp
 
-from vllm_npu_spec.models.family import Family
+from vllm_npu_spec.models.family import PROJECTIONS, Family
 from vllm_npu_spec.models.heads.mtp import SharedHeadMtp
 
 
@@ -48,5 +48,12 @@ class Hy3Mtp(SharedHeadMtp, hy_v3_mtp.HYV3MTP):
 
 
 FAMILY = Family(
-    targets={"HYV3ForCausalLM": Hy3ForCausalLM}, heads={"mtp": {"HYV3MTPModel": Hy3Mtp}}
+    held_names={
+        ".mlp.gate.": ".mlp.router.gate.",
+        ".e_score_correction_bias": ".expert_bias",
+        ".shared_experts.": ".shared_mlp.",
+    },
+    expert_parts=PROJECTIONS,
+    targets={"HYV3ForCausalLM": Hy3ForCausalLM},
+    heads={"mtp": {"HYV3MTPModel": Hy3Mtp}},
 )

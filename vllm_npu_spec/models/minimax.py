@@ -56,6 +56,8 @@ class MiniMaxM2ForCausalLM(minimax_m2.MiniMaxM2ForCausalLM):
 
 
 FAMILY = Family(
+    held_names={".mlp.": ".block_sparse_moe."},
+    expert_parts=("w1", "w3", "w2"),
     targets={"MiniMaxM2ForCausalLM": MiniMaxM2ForCausalLM},
     heads={"eagle3": {"Eagle3MiniMaxM2ForCausalLM": Eagle3Head}},
 )

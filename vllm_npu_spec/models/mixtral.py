@@ -10,4 +10,8 @@ class MixtralForCausalLM(InnerStates, mixtral.MixtralForCausalLM):
     pass
 
 
-FAMILY = Family(targets={"MixtralForCausalLM": MixtralForCausalLM})
+FAMILY = Family(
+    held_names={".mlp.": ".block_sparse_moe."},
+    expert_parts=("w1", "w3", "w2"),
+    targets={"MixtralForCausalLM": MixtralForCausalLM},
+)

@@ -11,7 +11,6 @@ from vllm.model_executor.models.utils import WeightsMapper
 from vllm_npu_spec.cache.recurrent import DeltaState, bytes_per_row, kept_per_row
 from vllm_npu_spec.layers.delta import GatedDeltaNet
 from vllm_npu_spec.models.family import Family
-from vllm_npu_spec.models.text_only import log_text_only
 
 TEXT_ONLY = qwen3_5.Qwen3_5ForCausalLM.hf_to_vllm_mapper | WeightsMapper(
     orig_to_new_prefix={"model.visual.": None, "visual.": None}
@@ -21,8 +20,6 @@ TEXT_ONLY = qwen3_5.Qwen3_5ForCausalLM.hf_to_vllm_mapper | WeightsMapper(
 class Hybrid(nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        if hasattr(vllm_config.model_config.hf_config, "vision_config"):
-            log_text_only(vllm_config.model_config)
         self.delta_state = DeltaState(vllm_config)
         nets = [module for module in self.modules() if isinstance(module, GatedDeltaNet)]
         for index, net in enumerate(nets):
@@ -41,12 +38,21 @@ class Qwen3_5MoeForCausalLM(Hybrid, qwen3_5.Qwen3_5MoeForCausalLM):
     hf_to_vllm_mapper = TEXT_ONLY
 
 
+class Qwen3_5WithTower(Hybrid, qwen3_5.Qwen3_5ForConditionalGeneration):
+    pass
+
+
+class Qwen3_5MoeWithTower(Hybrid, qwen3_5.Qwen3_5MoeForConditionalGeneration):
+    pass
+
+
 class Mtp:
     """One layer of full attention, so drafts leave no recurrent state to roll back."""
 
     logits_processor: Any
     lm_head: Any
-    supports_multimodal = False
+    supports_multimodal = False  # It has no tower.
+    reads_pictures = True  # It was trained on its target's input embeddings.
     stored_under = "mtp"  # in the checkpoint, where the target has layers of the same names
     has_own_embed_tokens = False  # vLLM would keep a second copy of the target's.
 
@@ -91,9 +97,9 @@ def configure(config: VllmConfig) -> None:
             "vllm-npu-spec has no delta net with linear_allow_neg_eigval, or with a hidden_act "
             f"other than silu, so it cannot serve {model.model}. Use another model."
         )
-    # For text, the three axes of multimodal rope have the same position, which is plain rope.
-    for key in ("mrope_section", "mrope_interleaved"):
-        text.rope_parameters.pop(key, None)
+    if not model.supports_multimodal_inputs:  # Plain rope is the same for text, in a smaller table.
+        for key in ("mrope_section", "mrope_interleaved"):
+            text.rope_parameters.pop(key, None)
     # transformers reads this from the outer config, and vLLM's text model from the inner one.
     text.tie_word_embeddings |= model.hf_config.tie_word_embeddings
 
@@ -102,9 +108,9 @@ FAMILY = Family(
     targets={
         "Qwen3NextForCausalLM": Qwen3NextForCausalLM,
         "Qwen3_5ForCausalLM": Qwen3_5ForCausalLM,
-        "Qwen3_5ForConditionalGeneration": Qwen3_5ForCausalLM,
+        "Qwen3_5ForConditionalGeneration": Qwen3_5WithTower,
         "Qwen3_5MoeForCausalLM": Qwen3_5MoeForCausalLM,
-        "Qwen3_5MoeForConditionalGeneration": Qwen3_5MoeForCausalLM,
+        "Qwen3_5MoeForConditionalGeneration": Qwen3_5MoeWithTower,
     },
     heads={
         "mtp": {

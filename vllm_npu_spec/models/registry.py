@@ -29,6 +29,8 @@ MODULES = (
     "qwen2",
     "qwen3",
     "qwen3_5",
+    "qwen3_vl",
+    "smolvlm",
     "heads.block",
     "heads.dflash2",
     "heads.eagle",

@@ -130,6 +130,16 @@ class Kernels:
         outs, lses = zip(*(self.full_attention(*one, scale) for one in requests), strict=True)
         return torch.cat(outs), torch.cat(lses)
 
+    def encoder_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, lens: list[int], scale: float
+    ) -> Tensor:
+        """Unmasked, within each run of so many tokens. All are [T, H, width]. Never captured."""
+        runs = zip(
+            *(x.transpose(0, 1)[None].split(lens, 2) for x in (query, key, value)), strict=True
+        )
+        outs = [F.scaled_dot_product_attention(q, k, v, scale=scale) for q, k, v in runs]
+        return torch.cat(outs, 2)[0].transpose(0, 1)
+
     def merge_attention(self, a: Attended, b: Attended) -> Attended:
         """Join attention over two disjoint sets of keys, neither of them empty."""
         return merge_pair(a, b)

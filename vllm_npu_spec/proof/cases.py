@@ -15,10 +15,12 @@ from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.recurrent import DeltaState
 from vllm_npu_spec.decisions import Decisions
+from vllm_npu_spec.layers.attention.encoder import EncoderAttention
 from vllm_npu_spec.layers.attention.mla import LatentAttention
 from vllm_npu_spec.layers.attention.sparse import SparseLatentAttention
 from vllm_npu_spec.layers.moe import can_dispatch, routing_of
 from vllm_npu_spec.layers.rope import DeviceRope
+from vllm_npu_spec.models.towers import tower_modules
 from vllm_npu_spec.ops.int8_cache import TILE
 
 Found = Iterator[tuple[str, dict[str, Any]]]  # works, each with the sizes of its trial
@@ -45,7 +47,10 @@ def cases_of(models: Sequence[VllmModule], config: VllmConfig) -> Cases:
     calls: Counter[tuple[str, str]] = Counter()
     for model, passes in zip(models, ([Pass(k + 1, slack)], drafting), strict=False):
         for each in passes:
+            tower = tower_modules(model)
             for layer in model.modules():
+                if layer in tower and isinstance(layer, LinearBase):  # It is not packed.
+                    continue
                 for work, sizes in _work_of(layer, each, config):
                     calls[work, json.dumps(sizes)] += each.times
     calls["sampling", json.dumps({"vocab": config.model_config.get_vocab_size()})] += 1
@@ -65,6 +70,8 @@ def _work_of(layer: VllmModule, each: Pass, config: VllmConfig) -> Found:
         yield from _linear(layer, hidden)
     elif isinstance(layer, Attention | LatentAttention):
         yield from _attention(layer, each, shards.decode_context_parallel_size)
+    elif isinstance(layer, EncoderAttention):
+        yield "encoder_attention", dict(heads=layer.num_heads, head_size=layer.head_size)
     elif isinstance(layer, MoERunner):
         yield from _experts(layer)
     elif isinstance(layer, DeltaState):
@@ -114,7 +121,9 @@ def _attention(layer: VllmModule, each: Pass, shards: int) -> Found:
         sizes |= {} if impl.sinks is None else {"with_lse": True}
         yield "write_kv", dict(heads=impl.num_kv_heads, widths=[impl.head_size] * 2)
         yield from (("attention", sizes), ("eager_attention", sizes))
-        if shards > 1 or not impl.causal:
+        if impl.sees_pictures_whole:
+            yield "eager_attention", sizes | {"with_lse": True}
+        if shards > 1 or not impl.causal or impl.sees_pictures_whole:
             yield "dense_attention", dict(shape, value_size=impl.head_size)
             yield "merge", dict(heads=impl.num_heads, width=impl.head_size)
     else:

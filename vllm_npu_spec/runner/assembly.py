@@ -82,7 +82,12 @@ def load(device: Device, config: VllmConfig) -> tuple[Step, Models]:
         max_len=config.model_config.max_model_len,
         max_drafts=config.num_speculative_tokens,
     )
+    if config.model_config.supports_multimodal_inputs:
+        rows.expect_pictures(config.model_config.get_vocab_size(), config.model_config.uses_mrope)
     models = read_models(config, rows, with_drafter=spec is not None)
+    if config.model_config.supports_multimodal_inputs and config.model_config.is_mm_prefix_lm:
+        for layer in stateful_layers(models.target).values():
+            vars(layer)["sees_pictures_whole"] = True
     choose_ways(device, config, models.modules)  # before packing, which depends on them
     models.packer.pack(layer for model in models.modules for layer in model.modules())
     if config.aux_output_config.enabled:

@@ -3,6 +3,7 @@
 from vllm_npu_spec.cache.pool import Cache
 from vllm_npu_spec.runner.graphs import CapturedGraphs
 from vllm_npu_spec.runner.launcher import Launcher
+from vllm_npu_spec.runner.pictures import Pictures
 from vllm_npu_spec.runner.prompt_logprobs import ROWS_AT_A_TIME
 from vllm_npu_spec.sampling.variant import Variant
 from vllm_npu_spec.state.batch import Batch, Segment
@@ -10,7 +11,7 @@ from vllm_npu_spec.state.batch import Batch, Segment
 MIB = 1 << 20
 
 
-def kv_cache_bytes(launcher: Launcher) -> int:
+def kv_cache_bytes(launcher: Launcher, pictures: Pictures | None) -> int:
     config, device, cache = launcher.config, launcher.device, launcher.step.cache
     if asked := config.cache_config.kv_cache_memory_bytes:
         return asked
@@ -19,7 +20,7 @@ def kv_cache_bytes(launcher: Launcher) -> int:
     blocks = cache.most_blocks(max_len // shards, config.max_in_flight_tokens)
     need = range(cache.nbytes(blocks + 1), cache.nbytes(blocks * max_requests + 1))
     share = config.cache_config.resolved_gpu_memory_utilization
-    free = device.kv_cache_bytes(lambda: _profile_run(launcher, cache), share, need)
+    free = device.kv_cache_bytes(lambda: _profile_run(launcher, cache, pictures), share, need)
     free -= cache.nbytes(0, launcher.decisions.spare_blocks)
     if free < cache.nbytes(2) and config.cache_config.num_gpu_blocks_override is None:
         raise ValueError(
@@ -27,6 +28,8 @@ def kv_cache_bytes(launcher: Launcher) -> int:
             "short of one request of full length. Raise --gpu-memory-utilization or "
             "--tensor-parallel-size, or lower --max-num-seqs, --max-num-batched-tokens or "
             "--max-cudagraph-capture-size."
+            + " --language-model-only skips the tower."
+            * bool(pictures)
         )
     return max(free, 0)
 
@@ -50,7 +53,7 @@ def _prefill(launcher: Launcher, chunks: list[int]) -> None:
     step.sampler.logprobs.of_prompt(logits, logits.argmax(-1), asked=1)
 
 
-def _profile_run(launcher: Launcher, cache: Cache) -> CapturedGraphs:
+def _profile_run(launcher: Launcher, cache: Cache, pictures: Pictures | None) -> CapturedGraphs:
     """Run the largest prefill and the largest decode, then capture every graph on trial."""
     config = launcher.config
     k, limits = config.num_speculative_tokens, config.scheduler_config
@@ -62,6 +65,8 @@ def _profile_run(launcher: Launcher, cache: Cache) -> CapturedGraphs:
     history = min(launcher.step.target.state.costliest_history, longest)
     cache.allocate(1, (tokens + history) // cache.block_size + 1 + launcher.decisions.spare_blocks)
 
+    if pictures:
+        pictures.profile()
     _prefill(launcher, chunks)
     if history and chunks[-1] + history > longest:  # So long a chunk leaves no room for a history.
         _prefill(launcher, [min(chunks[-1], longest // 2 + 1)])
@@ -72,4 +77,6 @@ def _profile_run(launcher: Launcher, cache: Cache) -> CapturedGraphs:
     graphs = launcher.graphs
     launcher.drop_graphs()
     cache.release()
+    if pictures:
+        pictures.reset()
     return graphs

@@ -1,6 +1,6 @@
 """Decide what a step runs: the order of its requests, its number of drafts, and its batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -62,7 +62,7 @@ class Planner:
         decodes, prefills = [], []
         for name, num_tokens in schedule.num_tokens.items():
             # A prompt with one token left runs as a decode without drafts.
-            if (left := running[name].prefill_left) > 1 or name in running.prompt_logprobs:
+            if (left := running[name].prefill_left) > 1 or running.runs_eagerly(name, left):
                 prefills.append((min(num_tokens, left), name))
             else:
                 decodes.append(name)
@@ -84,19 +84,21 @@ class Planner:
             list(chunks.values()),
             tokens,
         )
+        batch, requests = launch.batch, {name: running[name] for name in (*decodes, *chunks)}
+        if running.pictures:
+            media = running.pictures.prepare(requests, chunks, batch.layout.num_tokens)
+            launch = launch._replace(batch=replace(batch, media=media)) if media else launch
         last_segments = list(range(len(decodes)))
         for length in chunks.values():
             count = -(-length // (launch.batch.k + 1)) if launch.replay else 1
             last_segments.append((last_segments[-1] if last_segments else -1) + count)
-        return Plan(
-            launch, {name: running[name] for name in (*decodes, *chunks)}, chunks, last_segments
-        )
+        return Plan(launch, requests, chunks, last_segments)
 
     def _riding_segments(self, chunks: dict[str, int], running: Requests, k: int) -> int:
         """How many segments the prefills would take in a graph."""
         segments = reread = 0
         for name, length in chunks.items():
-            if name in running.prompt_logprobs:  # They need the states of the whole prompt.
+            if running.runs_eagerly(name, length):
                 return NO_GRAPH
             count = -(-length // (k + 1))
             if count > 1 and not self.launcher.step.target.state.spans_segments:

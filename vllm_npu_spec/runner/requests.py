@@ -1,8 +1,12 @@
 """The running requests, kept in step with the scheduler."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from torch import Tensor
 
 from vllm_npu_spec.lora.library import Library
+from vllm_npu_spec.runner.pictures import Pictures
 from vllm_npu_spec.runner.prompt_logprobs import PromptLogprobs
 from vllm_npu_spec.runner.schedule import NewRequest, Schedule
 from vllm_npu_spec.runner.step import Step
@@ -11,9 +15,9 @@ from vllm_npu_spec.state.rows import Request
 
 
 class Requests(dict[str, Request]):
-    def __init__(self, step: Step, adapters: Library | None) -> None:
+    def __init__(self, step: Step, adapters: Library | None, pictures: Pictures | None) -> None:
         super().__init__()
-        self.step, self.adapters = step, adapters
+        self.step, self.adapters, self.pictures = step, adapters, pictures
         self.refusals: dict[str, str] = {}  # They run until the scheduler has read why.
         self.variants: dict[str, Variant] = {}
         self.prompt_logprobs: dict[str, PromptLogprobs] = {}
@@ -39,10 +43,17 @@ class Requests(dict[str, Request]):
         cache.tables.append(new_blocks)
         if self.adapters and schedule.num_tokens:
             self.adapters.write()
+        if self.pictures:
+            self.refusals |= self.pictures.encode(schedule.encoder)
 
     def end(self, names: list[str]) -> None:
         for name in names:
             self._remove(name)
+
+    def runs_eagerly(self, name: str, length: int) -> bool:
+        """Prompt logprobs need the states of the whole prompt, and a graph embeds only tokens."""
+        sees = self.pictures is not None and self.pictures.touches(name, length)
+        return sees or name in self.prompt_logprobs
 
     def save_snapshots(self) -> None:
         if snapshots := self.step.cache.snapshots:
@@ -64,10 +75,11 @@ class Requests(dict[str, Request]):
         step = self.step
         request = self[name] = step.rows.admit(*new[:3], computed)
         if self.adapters:
-            try:
+            with self._refusing(name):
                 self.adapters.admit(request.row, new.adapter)
-            except ValueError as error:
-                self.refusals[name] = str(error)
+        if self.pictures:
+            with self._refusing(name):
+                self.pictures.admit(name, request, new.pictures)
         step.cache.tables.clear(request.row)
         step.target.state.clear_row(request.row)
         self.variants[name] = step.sampler.admit(request)
@@ -78,11 +90,20 @@ class Requests(dict[str, Request]):
         if PromptLogprobs.wanted(request):
             self.prompt_logprobs[name] = PromptLogprobs(step.rows.device, step, request)
 
+    @contextmanager
+    def _refusing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self.refusals[name] = str(error)
+
     def _remove(self, request_id: str) -> None:
         if request := self.pop(request_id, None):
             self.step.rows.release(request)
             if self.adapters:
                 self.adapters.release(request.row)
+            if self.pictures:
+                self.pictures.release(request_id)
             del self.variants[request_id]
             self.refusals.pop(request_id, None)
             self.prompt_logprobs.pop(request_id, None)

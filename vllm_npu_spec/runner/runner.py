@@ -17,6 +17,7 @@ from vllm_npu_spec.log import logger
 from vllm_npu_spec.lora.library import Library
 from vllm_npu_spec.runner.kinds import StepKind
 from vllm_npu_spec.runner.launcher import Launch, Launcher
+from vllm_npu_spec.runner.pictures import Pictures
 from vllm_npu_spec.runner.planner import Plan, Planner
 from vllm_npu_spec.runner.requests import Requests
 from vllm_npu_spec.runner.result import StepResult
@@ -33,7 +34,8 @@ class Runner:
     def __init__(self, device: Device, config: VllmConfig, step: Step) -> None:
         self.device, self.config, self.step = device, config, step
         adapters = Library(config, step.target.model, step.adapters) if step.adapters else None
-        self.requests = Requests(step, adapters)
+        pictures = Pictures(config, step) if step.rows.is_placeholder is not None else None
+        self.requests = Requests(step, adapters, pictures)
         self.launcher = Launcher(device, config, step)
         self.planner = Planner(self.launcher)
         self.grammars = GrammarExchange(step, config.num_speculative_tokens)

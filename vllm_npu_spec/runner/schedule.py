@@ -1,7 +1,7 @@
 """What the scheduler has decided for one step. `adapter/schedule.py` reads it from vLLM."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from vllm import SamplingParams
@@ -17,6 +17,13 @@ class NewRequest(NamedTuple):
     prefill: list[int]
     prompt_len: int
     adapter: LoRARequest | None
+    pictures: list[Any]  # vLLM's features
+
+
+class EncoderWork(NamedTuple):
+    inputs: dict[str, list[int]]  # by request: which of its pictures to encode
+    updates: dict[str, Any]  # by request: their pixels, where they come late
+    freed: list[str]
 
 
 class GrammarMasks(NamedTuple):
@@ -34,5 +41,6 @@ class Schedule:
     new_blocks: dict[str, NewBlocks]
     num_tokens: dict[str, int]  # to compute in this step
     drafts: dict[str, list[int]]  # to verify, with -1 for each that the scheduler has not seen
+    encoder: EncoderWork
     k: int  # the most drafts to verify, and to make
     needs_drafts: bool  # False if nobody will read the drafts that this step makes

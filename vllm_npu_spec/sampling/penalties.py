@@ -38,6 +38,7 @@ class Penalties:
             request.sampling_params
         ):  # With neutral strengths, stale counts do no harm.
             prompt, output = np.split(request.prefill, [request.prompt_len])
+            prompt = prompt[prompt < self.vocab]  # A picture's placeholder may lie beyond.
             copy_in(self.in_prompt[row], np.bincount(prompt, minlength=self.vocab) > 0)
             copy_in(self.counts[row], np.bincount(output, minlength=self.vocab))
 

@@ -78,6 +78,7 @@ class BlockProposer(Proposer):
         target.set_aux_hidden_state_layers(aux_layers(spec))
         self.model = load_eagle_model(target, config)
         self.forward = Forward(self.model, "draft", config, rows)
+        self.forward.has_mrope = False  # Its context is rotated by plain positions.
         self._mask_token = spec.draft_model_config.hf_config.mask_token_id
         anchor_rows = int(not spec.speculator_config.sample_from_anchor)  # which predict nothing
         decisions = Decisions.of(config)

@@ -4,6 +4,7 @@ from copy import copy
 
 from torch import Tensor
 from vllm.config import VllmConfig, replace
+from vllm.config.aux_output import AuxOutputConfig
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 
@@ -12,6 +13,7 @@ from vllm_npu_spec.cache.forward import Forward
 from vllm_npu_spec.models.checks import check_architecture, is_listed
 from vllm_npu_spec.models.registry import HEADS
 from vllm_npu_spec.models.standard import check_layers
+from vllm_npu_spec.models.towers import turn_media_off
 from vllm_npu_spec.ops.graph_params import RoleParams
 from vllm_npu_spec.spec_decode.fitting import on_drafter_ranks
 from vllm_npu_spec.spec_decode.proposer import Drafting, Drafts, Proposer, Verified
@@ -38,10 +40,12 @@ class DraftModelProposer(Proposer):
                 "the method mtp, or a draft model of another family."
             )
         check_architecture(draft)
+        turn_media_off(draft)
 
     def __init__(self, config: VllmConfig, target: VllmModule, rows: Rows) -> None:
         draft = config.speculative_config.draft_model_config
-        own = replace(on_drafter_ranks(config), model_config=draft, quant_config=None)
+        of_target_alone = {"quant_config": None, "aux_output_config": AuxOutputConfig()}
+        own = replace(on_drafter_ranks(config), model_config=draft, **of_target_alone)
         # vLLM's layers look here for a window that all of them have, and would find the target's.
         own.cache_config = copy(own.cache_config)
         by_layer = getattr(draft.hf_text_config, "layer_types", None)
@@ -54,6 +58,7 @@ class DraftModelProposer(Proposer):
         check_layers(self.model, draft, config)
         self.plain_head = is_listed(draft) and hasattr(self.model, "lm_head")
         self.forward = Forward(self.model, "draft", config, rows)
+        self.forward.has_mrope = False  # It sees a picture as a run of placeholders.
 
     def propose(
         self, batch: Batch, verified: Verified, drafting: Drafting, graph_params: RoleParams

@@ -71,4 +71,8 @@ class Matches:
 
         A text has grown by at most `gained` tokens since the last call.
         """
-        return self.rows.device.kernels.lookup.find(self.search, rows, last, gained, k)
+        match = self.rows.device.kernels.lookup.find(self.search, rows, last, gained, k)
+        if self.rows.is_placeholder is None or not k:
+            return match
+        runs_into_picture = self.rows.is_placeholder[match.tokens].any(1)
+        return match._replace(length=match.length.masked_fill(runs_into_picture, 0))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vllm_npu_spec.devices.interface import Device
 from vllm_npu_spec.ops.span import Bounds, Layout
+from vllm_npu_spec.state.media import Media
 
 NO_STOP = 1 << 40
 
@@ -56,6 +57,7 @@ class Batch:
     inputs: Tensor
     host_inputs: np.ndarray
     slack: int
+    media: Media | None = None  # only in an eager step
 
     @classmethod
     def build(

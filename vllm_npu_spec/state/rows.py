@@ -31,6 +31,10 @@ class Request:
 class Rows:
     """R rows. The last is for padding: it has no blocks, so it writes to no cache."""
 
+    # Only for a model that takes pictures.
+    is_placeholder: Tensor | None = None  # [vocab] bool: the tokens that have stood for one
+    rotary_offset: Tensor | None = None  # [R]: under M-RoPE, text's rotary position less its index
+
     def __init__(self, device: Device, max_requests: int, max_len: int, max_drafts: int) -> None:
         self.device = device
         self.padding, self.max_drafts = max_requests, max_drafts
@@ -43,6 +47,10 @@ class Rows:
         self.prefill_len = device.zeros((count,), torch.int64)
         self.drafted = device.zeros((count,), torch.int64)  # [R]: how many drafts are real
 
+    def expect_pictures(self, vocab: int, has_mrope: bool) -> None:
+        self.is_placeholder = self.device.zeros((vocab,), torch.bool)
+        self.rotary_offset = torch.zeros_like(self.computed) if has_mrope else None
+
     def admit(
         self, sampling_params: SamplingParams, prefill: list[int], prompt_len: int, computed: int
     ) -> Request:
@@ -51,6 +59,8 @@ class Rows:
         )
         # A segment may reach past the prompt, and should not find the row's last owner there.
         padded = np.pad(request.prefill, (0, self.max_drafts + 2))
+        if self.is_placeholder is not None:  # A placeholder's id may have no embedding.
+            padded[padded >= len(self.is_placeholder)] = 0
         self.device.copy_in(self.tokens[request.row, : len(padded)], padded)
         self.computed[request.row].fill_(computed)
         self.prefill_len[request.row].fill_(len(prefill))

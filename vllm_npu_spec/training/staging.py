@@ -45,6 +45,8 @@ def stage(
                 f"It has another layout than the running model, as in {min(differing)[0]}. "
                 "Restart the engine on it."
             )
+    if hasattr(staged.target, "tower_fault") and not hasattr(running.target, "tower_fault"):
+        raise ValueError(f"{staged.target.tower_fault} Restart the engine on it.")
     return staged
 
 

@@ -17,6 +17,7 @@ from vllm_npu_spec.loading.packing import Packer
 from vllm_npu_spec.loading.refill import Part, parts_of, refill
 from vllm_npu_spec.loading.rotation import misreads
 from vllm_npu_spec.loading.unloaded import some_of
+from vllm_npu_spec.models.registry import family_of
 from vllm_npu_spec.ranks import from_all_ranks, on_all_ranks
 from vllm_npu_spec.runner.assembly import Models
 from vllm_npu_spec.runner.launcher import Launcher
@@ -41,6 +42,8 @@ class Updates:
     def reload(self, weights: Weights | None, path: str | None) -> None:
         """After a ValueError, nothing has changed."""
         self.check_awake()
+        if weights is not None:
+            weights = family_of(self.config.model_config).as_stored(weights)
         path, with_drafter = path or self.path, weights is None and drafter_depends(self.config)
         try:
             staged = on_all_ranks(partial(self._stage, path, with_drafter, weights))
@@ -69,7 +72,7 @@ class Updates:
         self.apply()
         with self.failing(index):
             self._partial, self._loaded_at = None, time.time()
-            return self._inbox(index).load(weights)
+            return self._inbox(index).load(family_of(self.config.model_config).as_stored(weights))
 
     def finish(self) -> None:
         """The update has ended. Weights that it did not bring keep their values."""

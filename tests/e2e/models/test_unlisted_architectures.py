@@ -1,9 +1,8 @@
 """Architectures without a family: served from standard layers, or refused by the missing feature.
 
-And checkpoints with a vision tower, which serve only text.
+And a vision checkpoint that can serve only text.
 """
 
-import httpx
 import pytest
 import torch
 from vllm import EngineArgs
@@ -15,7 +14,6 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 from tests.helpers.configs import configure, edited
 from tests.helpers.engine import (
     DEVICE,
-    EXACT_BY_DEFAULT,
     assert_all_accepted,
     assert_greedy,
     drafted_by,
@@ -28,8 +26,6 @@ from tests.helpers.engine import (
 )
 from tests.helpers.models.targets import VOCAB
 from tests.helpers.models.unlisted import import_class, llava, unlisted
-from tests.helpers.routing import WORKER
-from tests.helpers.server import serve
 from vllm_npu_spec.adapter.registration import register_with_vllm
 
 slow = pytest.mark.slow
@@ -105,11 +101,12 @@ def test_layers_keep_the_options_that_the_kernels_lack():
     torch.testing.assert_close(rope(positions, x.clone())[0], rope(positions, x, x)[0])
 
 
-def test_an_unlisted_checkpoint_with_a_tower_serves_its_text_model(zoo):
+def test_a_checkpoint_without_its_image_processor_serves_text(zoo, plugin_log):
     target = llava(zoo)
     with engine(target, drafted_by(target, 2), batch_sizes=[2]) as llm:
         loaded = worker_of(llm).runner.step.target.model.named_parameters()
         assert {name.split(".")[0] for name, _ in loaded} == {"language_model"}
+        assert "serves only text, as its image processor does not load" in plugin_log.text
         # Requests are checked against their own engine, not the one that was configured last.
         EngineArgs(zoo.target(vocab_size=2 * VOCAB).path).create_engine_config()
         with pytest.raises(VLLMValidationError, match="out of the text model's vocabulary"):
@@ -123,35 +120,3 @@ def test_a_length_at_ascends_limit_is_lowered(zoo, plugin_log):
     length = configure(target, max_model_len=None).model_config.max_model_len
     assert length == (2**18 - 48 if "npu" in DEVICE else 2**18)
     assert ("--max-model-len becomes 262096" in plugin_log.text) == ("npu" in DEVICE)
-
-
-@slow
-def test_a_request_with_an_image_gets_a_400_that_says_why(zoo, tmp_path):
-    target = zoo.target("kimi_k25")
-    flags = "--mm-encoder-tp-mode", "data", "--mm-processor-cache-gb", 0, "--max-num-seqs", 1
-    flags += "--limit-mm-per-prompt", '{"vision_chunk": 1}', "--allowed-local-media-path", tmp_path
-    flags += "--worker-cls", WORKER
-    url = "data:image/png;base64,AAAA"
-    source = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
-    images = {
-        "chat/completions": ("messages", {"type": "image_url", "image_url": {"url": url}}),
-        "responses": ("input", {"type": "input_image", "image_url": url, "detail": "auto"}),
-        "messages": ("messages", {"type": "image", "source": source}),
-    }
-    with serve(tmp_path, target.path, *flags, "--kv-cache-memory-bytes", "64M") as server:
-
-        def post(route, key, content, **options):
-            body = {"model": target.path, key: [{"role": "user", "content": content}]}
-            body |= {"max_tokens": 4} | options
-            return httpx.post(f"{server.url}/v1/{route}", json=body, timeout=60)
-
-        for route, (key, image) in images.items():
-            reply = post(route, key, [image], stream=True)
-            assert reply.status_code == 400, route
-            assert "serves only text" in reply.json()["error"]["message"], route
-        other = post("chat/completions", "messages", "image_url", temperature=-1)
-        assert other.status_code == 400 and "temperature" in other.json()["error"]["message"]
-        text = [{"type": "text", "text": "Hello"}]
-        reply = post("chat/completions", "messages", text, temperature=0, return_token_ids=True)
-    prompt, output = reply.json()["prompt_token_ids"], reply.json()["choices"][0]["token_ids"]
-    assert_greedy(target, [prompt], [output], EXACT_BY_DEFAULT)

@@ -58,7 +58,7 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
         drafter, worker, rides, ridden = good_drafter_logits(zoo, family), worker_of(llm), 0, 0
 
         def wants_more():  # When the cache runs out is chance, and differs between devices.
-            return sent < (50 if preemptions(llm) else 200)
+            return sent < (50 if preemptions(llm) and (hits or family not in HYBRIDS) else 200)
 
         while wants_more() or core.has_unfinished_requests():
             pressure = 0.4 if sent < 60 else 0.8
@@ -67,6 +67,8 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
                 name, prompt = f"r{sent}", random_prompt(rng, MAX_LEN - 1)
                 if rng.random() < pressure:  # It will soon want another block.
                     prompt = prompt[: BLOCK - 3] + [1] * (BLOCK - 3 - len(prompt))
+                elif family in HYBRIDS:  # In so small a cache, a snapshot does not last long.
+                    prompt = [2] * BLOCK + prompt[:9]
                 params = SamplingParams(**random_options(rng))
                 live[name] = prompt, params
                 core.add_request(name, TokensPrompt(prompt_token_ids=prompt), params.clone())

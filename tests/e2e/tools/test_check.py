@@ -19,9 +19,11 @@ from vllm_npu_spec.tools.check.probing import SOUND
 
 COMMAND = [str(Path(sys.executable).with_name("vllm-npu-spec")), "check"]
 ATTENTION = "npu_fused_infer_attention_score_v2"
+# Or an engine's own proof would find the fault, and go around it.
+UNPROVED = dict(NPU_SPEC_PROOF_SECONDS="0", NPU_SPEC_WAYS="attention=rows_direct")
 # What each device leaves to the reference, apart from the sampler's kernels.
 LEFT_TO_THE_REFERENCE = {
-    "cpu": {"route", "int8_linear", "dense_attention"}
+    "cpu": {"route", "int8_linear", "dense_attention", "encoder_attention"}
     | {"indexer", "sparse_attention", "kept_selection", "sparse_absorbed"}
     | {"quantize", "int8_indexer", "int8_attention", "biased_experts"}
     | {"experts", "remote_experts", "int4_linear", "int4_experts"},
@@ -131,7 +133,9 @@ def test_the_other_probes_go_on_after_a_lost_process(fault):
 @pytest.mark.slow
 def test_the_half_precision_margins_let_no_wrong_kernel_through():
     only = "--only", "attention", "eager", "graph"
-    _, rows, _ = simulated(*only, NPU_SIM_FAULT=f"{ATTENTION}:wrong", NPU_SIM_SHARED_BLOCKS="1")
+    _, rows, _ = simulated(
+        *only, NPU_SIM_FAULT=f"{ATTENTION}:wrong", NPU_SIM_SHARED_BLOCKS="1", **UNPROVED
+    )
     probed = {p.name for p in PROBES if {p.group, p.name} & set(only)}
     assert set(not_passed(rows)) == probed
     assert "below transformers' best" in rows["graph"]["detail"]
@@ -199,6 +203,6 @@ def test_stale_draft_lengths_are_caught_though_the_text_is_right(tmp_path):
         "AclGraph.capture = stale\n"
     )
     variables = with_sabotage(tmp_path, "vllm_npu_spec.devices.ascend.graph", source)
-    _, rows, _ = check("--only", "event_order", "eager", "graph", **variables)
+    _, rows, _ = check("--only", "event_order", "eager", "graph", **variables, **UNPROVED)
     assert not_passed(rows) == {"event_order": "fail", "graph": "fail"}
     assert "of drafts were accepted" in rows["graph"]["detail"]

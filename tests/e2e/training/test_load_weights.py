@@ -57,6 +57,17 @@ def test_all_weights_and_then_a_few(zoo, family):
         assert worker_of(llm).runner.launcher.graphs is graphs
 
 
+@pytest.mark.parametrize(
+    "family", ["deepseek", *map(slow, ("glm5", "glm4_moe", "hy3", "mixtral", "minimax_m2"))]
+)
+def test_experts_as_transformers_holds_them(zoo, family):
+    """Its files have other names, and a tensor for each expert."""
+    old, new = two_targets(zoo, family)
+    with engine(old, NGRAM, [2]) as llm:
+        send(llm, new.module.state_dict())
+        assert_serves(llm, new)
+
+
 def test_a_quantized_model_takes_whole_layers(zoo):
     old, new = (modelslim(Source(zoo, zoo.target("deepseek", seed=n)), mixed) for n in (0, 1))
     with small_engine(old, NGRAM) as llm:

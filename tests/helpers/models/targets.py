@@ -129,7 +129,9 @@ WITH_TOWER = {
     "kimi_k25": (
         "Kimi_K25Config",
         "kimi_k2",
-        dict(vision_config=dict(TOWER, pos_emb_height=2, pos_emb_width=2)),
+        dict(
+            vision_config=dict(TOWER, pos_emb_height=2, pos_emb_width=2), projection_hidden_size=32
+        ),
     ),
     "gemma3_vision": (
         "Gemma3Config",
@@ -143,6 +145,8 @@ def make_config(family, **changes):
     if family in WITH_TOWER:
         name, text, settings = WITH_TOWER[family]
         config = make_config(text, **changes)
+        if family == "gemma3_vision":  # transformers applies none beside a tower.
+            config.final_logit_softcapping = None
         settings = dict(
             settings, text_config=config, tie_word_embeddings=config.tie_word_embeddings
         )

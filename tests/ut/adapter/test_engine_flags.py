@@ -28,6 +28,12 @@ SERVED_BY_VLLM = {
         renderer_num_workers reasoning_parser reasoning_parser_plugin structured_outputs_config
         max_num_queued_reqs max_num_queued_tokens shutdown_timeout fail_on_environ_validation
         language_model_only _api_process_count _api_process_rank""",
+    "its processors of media": """
+        allowed_local_media_path allowed_media_domains limit_mm_per_prompt interleave_mm_strings
+        media_io_kwargs mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type
+        mm_processor_device mm_hasher_algorithm mm_shm_cache_max_object_size_mb
+        mm_shm_cache_buffer_name mm_encoder_tp_mode mm_device_do_normalize
+        enable_mm_processor_stats disable_chunked_mm_input encoder_cache_size""",
     "the scheduler": """
         scheduler_cls scheduling_policy scheduler_reserve_full_isl watermark performance_mode
         enable_chunked_prefill max_num_scheduled_tokens max_num_active_seqs
@@ -55,7 +61,7 @@ SERVED_BY_US = {
     "numbers": "dtype quantization mamba_cache_dtype mamba_ssm_cache_dtype",
     "limits and memory": """
         max_model_len max_num_seqs max_num_batched_tokens block_size gpu_memory_utilization
-        kv_cache_memory_bytes num_gpu_blocks_override""",
+        kv_cache_memory_bytes num_gpu_blocks_override skip_mm_profiling""",
     "graphs": "enforce_eager compilation_config cudagraph_capture_sizes max_cudagraph_capture_size",
     "steps": "async_scheduling async_scheduling_depth",
     "drafters": "speculative_config spec_method spec_model spec_tokens",
@@ -83,16 +89,10 @@ WITHOUT_EFFECT = {
     "all layers share one block table, and no state is kept for a prefix": """
         disable_hybrid_kv_cache_manager prefix_cache_retention_interval swa_bounded_replay
         mamba_block_size enable_mamba_shared_prefix_checkpoint""",
-    "they are for media, which get a 400": """
-        allowed_local_media_path allowed_media_domains limit_mm_per_prompt interleave_mm_strings
-        media_io_kwargs mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type
-        mm_processor_device mm_hasher_algorithm mm_shm_cache_max_object_size_mb
-        mm_shm_cache_buffer_name mm_encoder_tp_mode mm_encoder_attn_backend mm_encoder_attn_dtype
-        mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin
-        mm_encoder_fp8_scale_save_every_wrap mm_tensor_ipc mm_ipc_gpu_memory_gb
-        mm_device_do_normalize skip_mm_profiling video_pruning_rate video_pruning_method
-        enable_mm_processor_stats disable_chunked_mm_input encoder_cache_size ec_events_config
-        ec_manager_config""",
+    "they tune the encoder's kernels and caches in ways that ours lack": """
+        mm_encoder_attn_backend mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path
+        mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_every_wrap video_pruning_method
+        ec_events_config ec_manager_config""",
     "they tune a feature that is refused": """
         max_expert_lora_rank max_lora_cls_labels enable_mixed_moe_lora_format
         enable_moe_shared_loras offload_backend cpu_offload_params offload_num_in_group
@@ -119,6 +119,10 @@ REFUSED = {
     "--enable-prompt-embeds": None,
     "--enable-mm-embeds": None,
     "--mm-encoder-only": None,
+    "--mm-encoder-attn-dtype fp8": None,
+    "--mm-tensor-ipc torch_shm": None,
+    "--mm-ipc-gpu-memory-gb 1": None,
+    "--video-pruning-rate 0.5": "(?i)pruning",
     "--aux-output-config.object_key_prefix a": None,
     "--return-sampling-mask --logprobs-mode processed_logprobs": None,
     "--use-fp64-gumbel": None,
@@ -160,7 +164,7 @@ REFUSED = {
     f"--ubatch-size 2 {TP}": None,
     "--enable-fault-tolerance": "(?i)fault.tolerance",
 }
-NEED_A_TOWER = ("--enable-mm-", "--mm-")
+NEED_A_TOWER = ("--enable-mm-", "--mm-", "--video-", "--default-mm-")
 NEED_A_HYBRID = ("--use-replayssm", "--enable-mamba-")
 
 
@@ -193,7 +197,7 @@ def test_each_flag_is_served_without_effect_or_refused():
 )
 def test_a_refused_flag_is_named(zoo, configure, line):
     if line.startswith(NEED_A_TOWER):
-        target = llava(zoo)  # A listed family is built without its tower, and vLLM drops these.
+        target = llava(zoo)
     else:
         target, _ = zoo.with_mtp("qwen3_5" if line.startswith(NEED_A_HYBRID) else "deepseek")
     with pytest.raises(ValueError, match=REFUSED[line] or flag_of(line)):

@@ -1,6 +1,7 @@
 """A block's mark: a small page that crosses with it, and says which text its keys belong to.
 
-It holds a digest of all that came before the block, its cache group, and its own token ids.
+It holds a digest of all that came before the block and of its pictures, its cache group, and its
+own token ids.
 """
 
 import hashlib
@@ -27,7 +28,8 @@ class Prompt(NamedTuple):
     """Some blocks, and the text that they should hold."""
 
     tokens: list[int]
-    salt: str | None
+    salt: tuple[str | None, str | None]  # the request's, and the name of its adapter
+    pictures: list[tuple[int, str]]  # the position and the hash of each
     blocks: list[Block]
     snapshot: list[int]  # the blocks of a recurrent state, from before the last token
 
@@ -78,6 +80,8 @@ class Marks:
         before = hashlib.blake2b(repr((prompt.salt, self._shard)).encode(), digest_size=4 * DIGEST)
         digests = []
         for first in range(0, len(tokens), size):
+            seen = [each for each in prompt.pictures if first <= each[0] < first + size]
+            before.update(repr(seen).encode())
             digests.append(np.frombuffer(before.digest(), np.int32))
             before.update(tokens[first : first + size].tobytes())
         marks = np.full((len(prompt.ids), self._rows.shape[1]), UNUSED, np.int32)

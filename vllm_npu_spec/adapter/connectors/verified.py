@@ -123,7 +123,9 @@ class VerifiedLoads(KVConnectorBase_V1):
         ]
         # The token after `end` counts too, if a head's last key was computed with it.
         tokens = request.prompt_token_ids[: end + self._vllm_config.num_hash_lookahead_tokens]
-        return Prompt(tokens, request.cache_salt, blocks, snapshot)
+        salt = request.cache_salt, request.lora_request and request.lora_request.lora_name
+        pictures = [(x.mm_position.offset, x.identifier) for x in request.mm_features or ()]
+        return Prompt(tokens, salt, pictures, blocks, snapshot)
 
     # In a worker.
 

@@ -11,7 +11,7 @@ REFUSED_METHODS = {
     "save_tensorized_model": "saving its weights",
     "extend_kv_cache": "an extensible KV cache",
     "set_kv_cache_reclaimable": "an extensible KV cache",
-    "get_encoder_timing_stats": "multimodal models",
+    "get_encoder_timing_stats": "timing the encoder",
     "elastic_ep_execute": "elastic expert parallelism",
     "handle_ft_command": "fault tolerance",
 }

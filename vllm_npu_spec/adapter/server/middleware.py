@@ -12,7 +12,6 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm_npu_spec.adapter.refusals.calls import route_refusal
-from vllm_npu_spec.adapter.refusals.media import explain_media
 from vllm_npu_spec.adapter.refusals.requests import beam_search_refusal
 from vllm_npu_spec.adapter.server import shutdown
 from vllm_npu_spec.adapter.server.startup import stop_explaining
@@ -90,8 +89,6 @@ class Exchange:
     def _edit_for(self, start: Message) -> Edit | None:
         if Headers(scope=start).get("content-type") != "application/json":
             return None
-        if start["status"] == HTTPStatus.BAD_REQUEST:
-            return explain_media
         is_prefill = self._may_prefill and b"do_remote_decode" in self._request
         return _drop_prefill_logprobs if is_prefill else None
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
 from torch_npu import npu
@@ -28,6 +29,7 @@ from vllm_npu_spec.devices.ascend.experts import (
     grouped_linear,
 )
 from vllm_npu_spec.devices.ascend.latents import FusedLatents
+from vllm_npu_spec.devices.ascend.limits import ENCODER_HEAD_SIZES, MAX_REQUESTS
 from vllm_npu_spec.devices.ascend.masked import AllBlocksAttention, MaskedAttention
 from vllm_npu_spec.devices.ascend.sparse import AscendSparse
 from vllm_npu_spec.devices.ascend.ways import OFFERS
@@ -108,6 +110,18 @@ class AscendKernels(CardKernels):
         scale: float,
     ) -> Attended:
         return dense_attention(query, key, value, query_lens, seq_lens, scale, None)
+
+    @unless_torch("encoder_attention")
+    def encoder_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, lens: list[int], scale: float
+    ) -> Tensor:
+        """Zeros fill each head to a size that the operator takes, and change no score."""
+        size = query.shape[2]
+        if size > max(ENCODER_HEAD_SIZES) or len(lens) > MAX_REQUESTS:
+            return super().encoder_attention(query, key, value, lens, scale)
+        padding, runs = (0, min(n for n in ENCODER_HEAD_SIZES if n >= size) - size), tuple(lens)
+        query, key, value = (F.pad(x, padding) for x in (query, key, value))
+        return dense_attention(query, key, value, runs, runs, scale, None)[0][..., :size]
 
     @unless_torch("merge")
     def merge_attention(self, a: Attended, b: Attended) -> Attended:

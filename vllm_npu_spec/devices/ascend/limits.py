@@ -10,6 +10,8 @@ MAX_CONTEXT = 262_144
 MAX_LEN = MAX_CONTEXT - 3 * MAX_DECODE_ROWS  # which leaves room for drafts and slack
 MLA_SIZES = (512, 64, 128, 128)  # latent, rotary, query without rotary, value
 INDEXER_COUNTS = {*range(1, 2049), *range(3072, 8193, 1024)}
+ENCODER_HEAD_SIZES = (64, 128)  # of attention without grouped heads
+MAX_REQUESTS = 4096  # in one attention call
 MAX_FUSED_GATE_UP = 10_240  # an expert's outputs, for the matmul that includes SwiGLU
 HEADROOM = 192  # keys that masked attention declares beyond a request's own, when it renews them
 

@@ -29,6 +29,7 @@ OFFERS: Offers = {
     "by_head": either("npu", fused=True),
     "merge": either("npu", fused=True),
     "dense_attention": either("npu", only_if_needed=True),
+    "encoder_attention": either("npu", only_if_needed=True),
     "eager_attention": Work((SLOW, *ROWS)),
     "attention": Work((SLOW, *ROWS, Way("masked", suits=_is_whole)), by_size=True),
     "latent_attention": Work((SLOW, *ROWS, Way("sparse", suits=_is_whole)), by_size=True),

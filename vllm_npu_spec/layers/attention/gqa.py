@@ -34,6 +34,7 @@ class GqaImpl(AttentionImpl, Stateful):
     """One paged call serves decodes and prefills alike."""
 
     causal = True  # A block drafter turns it off: each query then sees its whole block.
+    sees_pictures_whole = False
 
     def __init__(
         self,
@@ -93,6 +94,13 @@ class GqaImpl(AttentionImpl, Stateful):
             out, lse = meta.paged(query, cache, self.scale, window=window, with_lse=True)
             assert lse is not None
             return torch.mul(out, (lse - self.sinks).sigmoid()[..., None], out=output)
+        if self.sees_pictures_whole and meta.batch.media and (later := meta.batch.media.later_keys):
+            out, lse = meta.paged(query, cache, self.scale, window=window, with_lse=True)
+            assert lse is not None
+            own = later.queries
+            parts = query[own], key[later.keys], value[later.keys]
+            more = kernels.causal_attention(*parts, later.layout, self.scale)
+            return output.copy_(out).index_copy_(0, own, merge_pair((out[own], lse[own]), more)[0])
         if meta.keyless is None:
             return meta.paged.into(output, query, cache, self.scale, window)
         result = meta.shard.attend(meta.paged, meta.keyless, query, None, cache, self.scale)

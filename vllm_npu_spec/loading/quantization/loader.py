@@ -42,6 +42,7 @@ class W8A8Loader(DefaultModelLoader):
         # Modules that have a bias only in this checkpoint, with their stored parts.
         self.biased: dict[Any, list[str]] = {}
         self.unbiased: set[str] = set()  # those parts, where the bias was zero and is dropped
+        self.tower: dict[str, Tensor] = {}  # its int8 weights and scales, until both have come
         self.waiting: dict[str, Tensor] = {}  # A weight and its scale come in any order.
         self.widened: set[str] = set()  # quantized parts of layers that run in float
         self.rotated_mtp: Contents | None = None  # its checkpoint, if that is what loads
@@ -109,6 +110,21 @@ class W8A8Loader(DefaultModelLoader):
                 "that layer. Download it again."
             )
 
+    def _in_float(self, module: str, kind: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """A tower runs in float, however it is stored."""
+        if kind == "weight_scale" or (kind == "weight" and not tensor.is_floating_point()):
+            self.tower[f"{module}.{kind}"] = tensor.clone()
+            if all(f"{module}.{each}" in self.tower for each in ("weight", "weight_scale")):
+                scale = self.tower.pop(f"{module}.weight_scale").float().reshape(-1, 1)
+                yield f"{module}.weight", self.tower.pop(f"{module}.weight") * scale
+        elif kind not in (
+            *STATIC_VECTORS,
+            "weight_offset",
+            "weight_zero_point",
+            "input_zero_point",
+        ):
+            yield f"{module}.{kind}", tensor
+
     def adapt(self, stored: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Any of the checkpoint's tensors, as the model takes them."""
         waiting = self.waiting
@@ -118,8 +134,8 @@ class W8A8Loader(DefaultModelLoader):
             if kind == "scale_bias" or name == GAIN_TENSOR or INT8_CACHE_TENSORS.search(name):
                 continue  # A device works out the first for itself.
             if self.tensors and VISION.match(name):
-                continue
-            if kind in ("weight_offset", "weight_zero_point"):
+                yield from self._in_float(module, kind, tensor)
+            elif kind in ("weight_offset", "weight_zero_point"):
                 if tensor.any():
                     raise unsupported(self.path, f"asymmetric weights ({name})")
             elif kind in STATIC_VECTORS and f"{part}.{kind}" not in self.tensors:

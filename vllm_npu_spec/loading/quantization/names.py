@@ -13,7 +13,7 @@ FUSED = {
 }
 SYNONYMS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 WRAPPERS = {"draft_model", "language_model", "model", "mtp_block"}
-VISION = re.compile(r"(model\.)?(visual|vision_tower|mm_projector)\.")  # never loaded
+VISION = re.compile(r"(model\.)?(visual|vision_tower|mm_projector)\.")
 
 
 def canonical(name: str) -> str:

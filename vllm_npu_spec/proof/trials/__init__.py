@@ -8,7 +8,7 @@ from vllm_npu_spec.proof.trials.trial import Load, Trial
 FILES = {
     "rowwise": "linear rms_norm add_rms_norm swiglu rope int8_linear int8_norm by_head",
     "attention": "write_kv latents merge dense_attention eager_attention attention "
-    "latent_attention lengths indexer sparse_attention",
+    "encoder_attention latent_attention lengths indexer sparse_attention",
     "int8_cache": "quantize int8_indexer int8_attention",
     "experts": "route experts biased_experts int8_experts shared_experts travel",
     "delta": "delta",

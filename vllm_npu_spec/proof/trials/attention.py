@@ -90,6 +90,12 @@ def merge(load: Load, heads: int, width: int) -> Trial:
     return of_kernel("merge_attention", *parts)
 
 
+def encoder_attention(load: Load, heads: int, head_size: int) -> Trial:
+    lens = [CHUNK, 36]
+    query, key, value = (load.randn(sum(lens), heads, head_size) for _ in range(3))
+    return of_kernel("encoder_attention", query, key, value, lens, head_size**-0.5, captured=False)
+
+
 def dense_attention(
     load: Load, heads: int, kv_heads: int, head_size: int, value_size: int
 ) -> Trial:

@@ -69,6 +69,7 @@ PROBES = (
     Probe("cache", "padding_slot", "slot -1 writes nothing", needs=("write_kv",)),
     Probe("attention", "paged_attention", "paged attention: prefill, chunk and decode"),
     Probe("attention", "dense_attention", "attention with no cache", needs=PAGED),
+    Probe("attention", "encoder_attention", "a vision tower's attention", needs=PAGED),
     Probe("attention", "small_heads", "grouped heads of size 64", needs=PAGED),
     Probe("attention", "window", "sliding window", needs=PAGED),
     Probe("attention", "mla", "MLA decode", DROPPED, PAGED),

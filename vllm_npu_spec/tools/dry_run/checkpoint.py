@@ -13,6 +13,10 @@ from vllm.model_executor.model_loader.weight_utils import maybe_download_from_mo
 from vllm_npu_spec.tools.dry_run.options import UsageError
 
 _DESCRIPTION = "quant_model_description.json"
+_FOR_PICTURES = (
+    *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json"),
+)
 _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _BLOCK_LAYERS = "aux_hidden_state_layer_ids"  # speculators' name, for DFlash and DSpark
 _STATIC = ("weight", "deq_scale", "quant_bias", "input_scale", "input_offset")
@@ -40,8 +44,10 @@ def folder_of(model: str) -> str:
             f"{model} must be a local folder, or a name on the hub, with a config.json. "
             f"{first_sentence(error)}"
         ) from None
-    with suppress(OSError):
-        hf_hub_download(model, _DESCRIPTION)
+    sees = "vision_config" in read_config(str(Path(config).parent))
+    for name in (_DESCRIPTION, *_FOR_PICTURES * sees):
+        with suppress(OSError):
+            hf_hub_download(model, name)
     return str(Path(config).parent)
 
 

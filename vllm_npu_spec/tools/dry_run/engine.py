@@ -112,12 +112,18 @@ def _configure(options: Namespace, folder: Path) -> tuple[VllmConfig, list[str]]
         spec["model"] = checkpoint.prepare_drafter(
             spec["model"], folder / "drafter", options.layers
         )
-    args.skip_tokenizer_init, args.use_tqdm_on_load = True, False
+    sees = "vision_config" in checkpoint.read_config(args.model)
+    has_processor = any(Path(args.model).glob("*processor_config.json"))
+    args.skip_tokenizer_init, args.use_tqdm_on_load = not (sees and has_processor), False
     # These need a tokenizer, and act only on requests with a thinking budget or a grammar.
     args.reasoning_parser = args.structured_outputs_config.reasoning_parser = ""
     args.reasoning_config = None
     engine_args = AsyncEngineArgs.from_cli_args(args)
     config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, args.headless)
+    if sees and not (config.model_config.supports_multimodal_inputs or args.language_model_only):
+        notes.append(
+            "The vision tower does not count. It needs the processor's and tokenizer's files."
+        )
     if config.kv_transfer_config:
         config.kv_transfer_config = None
         notes.append(

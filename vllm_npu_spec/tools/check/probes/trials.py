@@ -72,6 +72,9 @@ PROBES = {
     "dense_attention": Trials(
         "dense_attention", [dict(heads=4, kv_heads=4, head_size=192, value_size=128)]
     ),
+    "encoder_attention": Trials(
+        "encoder_attention", [dict(heads=4, head_size=size) for size in (64, 72)]
+    ),
     "masked_attention": Trials(
         "attention", [GQA, GQA | {"window": 32}, GQA | {"causal": False}], "masked"
     ),
