@@ -30,11 +30,13 @@ def line(model: str, batch: int, flags: str = "", method: str = "", k: int = 3) 
 
 LINES = {
     "Qwen3-8B": line("Qwen3-8B", 16, "", "eagle3"),
+    "Qwen3-8B-LoRA": line("Qwen3-8B", 16, "--enable-lora --max-loras 8", "eagle3"),
     "Qwen3-8B-TP2": line("Qwen3-8B", 8, "-tp 2", "eagle3"),
     "Qwen3-32B-TP8": line("Qwen3-32B", 8, "-tp 8", "eagle3"),
     "Qwen3-8B-DFlash": line("Qwen3-8B", 16, "", "dflash", 15),
     "Qwen3-32B": line("Qwen3-32B", 64, "-tp 4", "eagle3"),
     "Qwen3.5-27B": line("Qwen3.5-27B", 16, "-tp 2", "mtp"),
+    "Qwen3.5-27B-text": line("Qwen3.5-27B", 16, "-tp 2 --language-model-only", "mtp"),
     "DeepSeek-V3": line("DeepSeek-V3", 16, TWO_HOSTS, "mtp"),
     "Kimi-K2.5": line("Kimi-K2.5-W4A8", 16, TWO_HOSTS, "eagle3"),
     "GLM-5": line("GLM-5", 16, f"{SIXTEEN_CARDS} -tp 16 --max-model-len 40960", "mtp"),

@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.mm.encoder_cache import EncoderCache
 from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
 
 from vllm_npu_spec.log import logger
+from vllm_npu_spec.models.checks import is_listed
 from vllm_npu_spec.ops.span import Layout
 from vllm_npu_spec.runner.schedule import EncoderWork
 from vllm_npu_spec.runner.step import Step
@@ -129,7 +130,14 @@ class Pictures:
         if self.config.model_config.multimodal_config.skip_mm_profiling:
             return
         budget = MultiModalBudget(self.config, MULTIMODAL_REGISTRY, enable_cache=False)
-        self.encoder.profile_encoder_cache(budget.get_dummy_encoder_profile_inputs(), budget)
+        try:
+            self.encoder.profile_encoder_cache(budget.get_dummy_encoder_profile_inputs(), budget)
+        except Exception as error:
+            if is_listed(self.config.model_config) or isinstance(error, torch.OutOfMemoryError):
+                raise
+            fault = f"This model serves only text, as its tower fails on this device: {error!r}"
+            logger.warning("%s Start with --language-model-only to save its memory.", fault)
+            self.model.tower_fault = fault
 
     def _set_offset(self, seeing: Seeing, length: int) -> None:
         """That of the text after this step's tokens, which is also theirs if they are all text."""

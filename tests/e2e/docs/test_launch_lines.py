@@ -81,7 +81,8 @@ def cases():
 
 
 @pytest.mark.parametrize("line", cases())
-def test_a_documented_line_serves(zoo, line):
+def test_a_documented_line_serves(zoo, line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # One line writes files.
     target, words = with_tiny_models(zoo, line)
     parsed = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words)
     arguments = AsyncEngineArgs.from_cli_args(parsed)
