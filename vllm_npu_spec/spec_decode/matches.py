@@ -75,4 +75,4 @@ class Matches:
         if self.rows.is_placeholder is None or not k:
             return match
         runs_into_picture = self.rows.is_placeholder[match.tokens].any(1)
-        return match._replace(length=match.length.masked_fill(runs_into_picture, 0))
+        return match._replace(length=match.length * ~runs_into_picture)
