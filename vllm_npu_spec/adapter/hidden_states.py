@@ -47,7 +47,8 @@ class StateFiles(NamedTuple):
 
     def writers(self, result: StepResult, requests: Requests) -> dict[str, Callable[[], None]]:
         """For the prompts that this step ends."""
-        extractor, writers = requests.step.proposer, {}
+        writers: dict[str, Callable[[], None]] = {}
+        extractor = requests.step.proposer
         assert isinstance(extractor, Extractor)
         lengths = [1] * (len(result.request_ids) - len(result.chunks)) + result.chunks
         for name, length in zip(result.request_ids, lengths, strict=True):

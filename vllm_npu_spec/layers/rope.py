@@ -16,11 +16,13 @@ class DeviceRope:
     head_size: int
     is_neox_style: bool
     forward_native: Callable[..., Any]
+    is_in_tower = False  # Its sizes may not suit the kernel, which the text model would then lose.
 
     def forward_oot(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, *more: Any, **named: Any
     ) -> tuple[Tensor, Tensor | None]:
-        is_plain = positions.dim() == 1 and not (more or named)  # Pictures have three axes.
+        # A picture's positions have three axes.
+        is_plain = positions.dim() == 1 and not (more or named or self.is_in_tower)
         if key is None or not is_plain or query.dtype != self.cos_sin_cache.dtype:
             return self.forward_native(positions, query, key, *more, **named)
         rotated_query, rotated_key = get_device().kernels.rope(

@@ -61,13 +61,11 @@ class Inbox:
                 for name, weight in new.named_parameters(recurse=False):
                     if weight not in self._shapes or not (gaps := unloaded_rows(weight)).any():
                         continue
-                    if (
-                        (own, name) in lost
-                        or (needs_all and weight.dim() > 1)
-                        or (is_sent and (old := current_values(part, own, name)) is None)
-                    ):
+                    must_come = (own, name) in lost or (needs_all and weight.dim() > 1)
+                    old = current_values(part, own, name) if is_sent and not must_come else None
+                    if must_come or (is_sent and old is None):
                         lacking.append(self._names[weight])
-                    elif is_sent:
+                    elif old is not None:
                         weight.copy_(torch.where(gaps, old, weight))
         if lacking:
             raise ValueError(

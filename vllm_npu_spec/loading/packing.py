@@ -80,6 +80,8 @@ class Packer:
     def survey(self, model: VllmModule, fuses_norms: bool) -> None:
         """A norm cannot be fused if an adapter, or an untested model's gate, reads its output."""
         self._towers |= tower_modules(model)
+        for rope in (layer for layer in self._towers if isinstance(layer, DeviceRope)):
+            rope.is_in_tower = True
         for name, layer in model.named_modules(remove_duplicate=False):
             # For a head of another dtype, vLLM reads the weight itself.
             if name.endswith("head") and self.config.head_dtype == self.config.dtype:

@@ -86,11 +86,13 @@ def _contents(request: Any) -> tuple[PEFTHelper, dict[str, Tensor]]:
 def _stored_sizes(place: Place) -> tuple[int, int]:
     """Of the checkpoint's module: its inputs and outputs."""
     layer, shard = place.layer, place.shard
-    sizes = dict(enumerate(getattr(layer, "output_sizes", [layer.output_size])))
+    sizes: dict[int | str, int] = dict(
+        enumerate(getattr(layer, "output_sizes", [layer.output_size]))
+    )
     if isinstance(layer, QKVParallelLinear):  # Its own sizes count a KV head on each rank.
         heads, kv_heads = layer.total_num_heads, layer.total_num_kv_heads
         widths = heads * layer.head_size, kv_heads * layer.head_size, kv_heads * layer.v_head_size
-        sizes = dict(zip("qkv", widths, strict=True))  # type: ignore[arg-type]
+        sizes = dict(zip("qkv", widths, strict=True))
     shards = sizes if shard is None else shard if isinstance(shard, tuple) else [shard]
     return layer.input_size, sum(sizes[each] for each in shards)
 

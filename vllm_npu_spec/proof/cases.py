@@ -84,7 +84,7 @@ def _work_of(layer: VllmModule, each: Pass, config: VllmConfig) -> Found:
     if any(isinstance(child, SiluAndMul) for child in children):
         downs = (child for child in children if isinstance(child, RowParallelLinear))
         yield from (("swiglu", {"width": down.input_size_per_partition}) for down in downs)
-    for rope in (child for child in children if isinstance(child, DeviceRope)):
+    for rope in (x for x in children if isinstance(x, DeviceRope) and not x.is_in_tower):
         attention = next((child.impl for child in children if isinstance(child, Attention)), None)
         own, kv = (attention.num_heads, attention.num_kv_heads) if attention else (_heads(layer), 1)
         sizes = dict(head_size=rope.head_size, rotary=rope.cos_sin_cache.shape[1])

@@ -88,7 +88,7 @@ class Sleeper:
         No trainer sends a separate drafter, or a vector that it keeps as a buffer, so those stay.
         """
         patterns = self.launcher.config.model_config.sleep_preserve_parameter_names
-        target, places, kept = self.updates.models.target, set(), set()
+        target, kept = self.updates.models.target, set()
         matrices = defaultdict(list)
         for name, (shape, _) in self.updates.models.shapes[0].items():
             module, _, leaf = name.rpartition(".")
@@ -96,10 +96,9 @@ class Sleeper:
                 kept.add(target.get_submodule(module))
             elif len(shape) > 1:
                 matrices[target.get_submodule(module)].append(leaf)
-        for layer in matrices.keys() - kept:
-            self.updates.lost.update((layer, leaf) for leaf in matrices[layer])
-            places.update(place_of(x) for x in _own_tensors(layer) if x.dim() > 1)
-        return places
+        gone = matrices.keys() - kept
+        self.updates.lost.update((layer, leaf) for layer in gone for leaf in matrices[layer])
+        return {place_of(x) for layer in gone for x in _own_tensors(layer) if x.dim() > 1}
 
     def _check(self) -> None:
         if self.launcher.config.kv_transfer_config:

@@ -64,7 +64,8 @@ class Sender(TrainerWeightTransferEngine):
                 pass
             return
         self.client.start_weight_update()
-        bucket, size = {}, 0
+        bucket: dict[str, Tensor] = {}
+        size = 0
         for name, tensor in self.source.iter_full():
             if bucket and size + tensor.nbytes > self.info.bucket_bytes:
                 self.send(bucket)

@@ -19,6 +19,7 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -181,7 +182,12 @@ class _Executor(UniProcExecutor):
         self._prompt_left: dict[str, int] = {}
         with self._stage("loading", holders.WEIGHTS):
             super().__init__(config)
-        worker = self.driver_worker.worker
+            worker = self.driver_worker.worker
+            # vLLM builds a tower that it skips on the meta device, which here is the card.
+            for layer in worker.get_model().modules():
+                if isinstance(layer, StageMissingLayer) and layer.module:
+                    for parameter in layer.module.parameters():
+                        parameter.data = parameter.new_empty(0)
         device.card.label(holders.expert_storages(worker), holders.EXPERTS)
         device.card.label(holders.request_storages(worker), holders.REQUESTS)
         cleanup.enter_context(device.parts.following(worker.runner.step, get_device().kernels))

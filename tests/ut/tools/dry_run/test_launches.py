@@ -106,6 +106,18 @@ def test_a_hybrid_models_recurrent_state_counts_as_request_state():
     assert split["request state"] >= 3 * a_row and "routed experts" not in split
 
 
+def test_a_tower_costs_its_memory_and_leaves_the_text_models_kernels():
+    line = ["vllm", "serve", str(MODELS / "Qwen3.5-27B"), "--max-num-seqs", "1", "--enforce-eager"]
+    line += ["--max-model-len", "4096", "--limit-mm-per-prompt", '{"video": 0}']
+    seeing, text = (
+        run("--layers 4 --context 10", line + x) for x in ([], ["--language-model-only"])
+    )
+    tower = seeing["memory"]["split"]["other weights"] - text["memory"]["split"]["other weights"]
+    assert tower == pytest.approx(2 * 461e6, rel=0.02)
+    assert launches_of(seeing["decode"], "npu_mrope") == 1
+    assert seeing["decode"]["launches"] <= text["decode"]["launches"] + 3  # the rotary offset
+
+
 def test_gemma3s_windows_free_their_blocks():
     """Five layers of six have a window, and the text is 128 times as long."""
     names = "Gemma3-27B", "Gemma3-27B-whole"
