@@ -232,7 +232,7 @@ class TestOnePair:
         sockets = psutil.Process().net_connections("tcp")
         listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
         assert {address.ip for address in listening} <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        workers = [worker_of(each.llm)._connector.kv_connector for each in pair[1:]]
+        workers = [worker_of(each.llm)._steps.connector.kv_connector for each in pair[1:]]
         ports = {each.connector_worker.rpc_port for each in workers}
         ports.add(int(pair[1].env["VLLM_MOONCAKE_BOOTSTRAP_PORT"]))
         assert ports < {address.port for address in listening}

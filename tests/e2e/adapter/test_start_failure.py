@@ -59,7 +59,8 @@ def log_of(capsys):
     [
         (
             dict(enable_prompt_embeds=True),
-            "support prompt embeddings. Start without --enable-prompt-embeds.",
+            "vllm-npu-spec does not support prompt embeddings. Start without "
+            "--enable-prompt-embeds.",
         ),
         (
             dict(speculative_config=NGRAM | {"disable_padded_drafter_batch": False}),

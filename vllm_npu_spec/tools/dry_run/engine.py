@@ -184,7 +184,7 @@ class _Executor(UniProcExecutor):
             super().__init__(config)
             worker = self.driver_worker.worker
             # vLLM builds a tower that it skips on the meta device, which here is the card.
-            for layer in worker.get_model().modules():
+            for layer in worker.runner.step.target.model.modules():
                 if isinstance(layer, StageMissingLayer) and layer.module:
                     for parameter in layer.module.parameters():
                         parameter.data = parameter.new_empty(0)
