@@ -17,7 +17,7 @@ EXTREMES = {
     **dict.fromkeys(("top_k", "seed", "min_tokens", "max_tokens", "stream_interval"), INTEGERS),
     **dict.fromkeys(("logprobs", "prompt_logprobs", "prompt_logprob_start"), INTEGERS),
     **dict.fromkeys(("logprob_token_ids", "stop_token_ids"), TOKEN_LISTS),
-    "thinking_token_budget": INTEGERS,
+    **dict.fromkeys(("thinking_token_budget", "routed_experts_prompt_start"), INTEGERS),
     "extra_args": [{}, {"other": 1}, *({"kv_transfer_params": x} for x in ({}, "x", {"a": [1]}))],
     "n": [-1, 0, 2, 10**30],
     "allowed_token_ids": [*TOKEN_LISTS, [64], [64, 65], [64, EOS]],

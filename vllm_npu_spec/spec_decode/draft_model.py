@@ -39,6 +39,11 @@ class DraftModelProposer(Proposer):
                 f"vLLM takes {draft.model} for its MTP module, so it cannot be a draft model. Use "
                 "the method mtp, or a draft model of another family."
             )
+        for method in (name for name, known in HEADS.items() if draft.architecture in known):
+            raise ValueError(
+                f'{draft.model} is a head, not a draft model. Set "method": "{method}" in the '
+                "speculative config."
+            )
         check_architecture(draft)
         turn_media_off(draft)
 

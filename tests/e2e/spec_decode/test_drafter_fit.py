@@ -1,5 +1,6 @@
 """A drafter with a shorter context or fewer ranks than its target costs the server nothing."""
 
+import re
 from functools import partial
 from typing import get_args
 
@@ -106,11 +107,25 @@ def test_every_method_of_vllm_is_served_or_refused_by_name(zoo, method):
         target, method = zoo.with_mtp("deepseek")[0], "mtp"
     elif method in DRAFTERS:
         spec["model"] = DRAFTERS[method](zoo, target).path
-    if method in PROPOSERS:
+    if method == "extract_hidden_states":
+        with pytest.raises(ValueError, match="need each other"):
+            configure(target, speculative_config=spec)
+    elif method in PROPOSERS:
         assert configure(target, speculative_config=spec).speculative_config.method == method
     else:
         with pytest.raises(ValueError, match=f"(?i)no (speculative method ')?{method}"):
             configure(target, speculative_config=spec)
+
+
+@pytest.mark.parametrize("make", [heads.speculators, *list(DRAFTERS.values())[1:4]])
+def test_a_head_without_a_method_is_served_or_told_its_own(zoo, make):
+    target = zoo.target(num_hidden_layers=4)
+    spec = {"model": make(zoo, target).path, "num_speculative_tokens": 2}
+    try:
+        assert configure(target, speculative_config=spec).speculative_config.method != "draft_model"
+    except ValueError as error:
+        spec["method"] = re.search(r'Set "method": "(\w+)"', str(error))[1]
+        configure(target, speculative_config=spec)
 
 
 @pytest.mark.parametrize("families", [("mistral", "llama"), ("llama", "mistral")])

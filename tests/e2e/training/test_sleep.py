@@ -39,10 +39,12 @@ def tensor_bytes():
     gc.collect()
     if DEVICE != "cpu":
         return (torch.npu if "npu" in DEVICE else torch.cuda).memory_allocated()
-    tensors = (x for x in gc.get_objects() if issubclass(type(x), torch.Tensor) and x.is_cpu)
-    return sum(
-        {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values()
-    )
+    return sum({x._cdata: x.nbytes() for x in storages()}.values())
+
+
+def storages():
+    tensors = (x for x in gc.get_objects() if issubclass(type(x), torch.Tensor))
+    return [x.untyped_storage() for x in tensors if x.is_cpu and torch._C._has_storage(x)]
 
 
 @pytest.mark.parametrize("level", [1, 2])
@@ -54,7 +56,7 @@ def test_asleep_it_holds_under_a_twentieth(zoo, level):
     with engine(target, None, [1], enforce_eager=True) as llm:  # It sets up the device's own.
         generate(llm, PROMPTS)
     del llm
-    before = tensor_bytes()
+    before, _others = tensor_bytes(), storages()  # Held, so that no other test's tensors go.
     with engine(target, drafted_by(head, 2, "eagle3"), [2], **options) as llm:
         generate(llm, PROMPTS)
         awake = tensor_bytes() - before

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_npu_spec.adapter.output import StepOutput
+from vllm_npu_spec.adapter.steps import Steps
 from vllm_npu_spec.aliases import VllmModule
 from vllm_npu_spec.cache.declarations import stateful_layers
 from vllm_npu_spec.devices import get_device
@@ -37,28 +38,36 @@ class TimedOutput(StepOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         arrays = self.result.wait()
-        ready = StepOutput(replace(self.result, wait=lambda: arrays), self.is_first_on_new_weights)
+        self.result = replace(self.result, wait=lambda: arrays)
         with self.watch.busy():
-            return ready.get_output()
+            return super().get_output()
 
 
-class TimedWorker(Worker):
+class TimedSteps(Steps):
     @cached_property
-    def _watch(self) -> Stopwatch:
+    def watch(self) -> Stopwatch:
         """Runs during the launch too, but not while the host waits for the device."""
         return Stopwatch()
 
-    def _launch(self, schedule: Schedule, masks: GrammarMasks) -> StepOutput:
-        with self._watch.busy():
-            return TimedOutput(**vars(super()._launch(schedule, masks)), watch=self._watch)
+    def take(self, output: SchedulerOutput) -> ModelRunnerOutput | None:
+        with self.watch.busy():
+            return super().take(output)
 
-    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        with self._watch.busy():
-            return super().execute_model(scheduler_output)
+    def _launch(self, schedule: Schedule, masks: GrammarMasks) -> AsyncModelRunnerOutput:
+        with self.watch.busy():
+            return TimedOutput(**vars(super()._launch(schedule, masks)), watch=self.watch)
+
+
+class TimedWorker(Worker):
+    _steps: TimedSteps
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        self._steps = TimedSteps(self.runner, self.model_runner)
 
     def clocks(self) -> dict[str, float]:
         launch = self.runner.launch_seconds
-        host = self._watch.seconds - launch
+        host = self._steps.watch.seconds - launch
         counts = {name: x for name, x in self.graph_stats().items() if isinstance(x, int | float)}
         return counts | {"host_seconds": host}
 
