@@ -39,10 +39,15 @@ class Training:
         for index, model in enumerate(models.modules):
             model.load_weights = partial(self.updates.load, index)
         launcher.unfitness = lambda: self._watch.fault or self.updates.unfitness()
+        self.updates.on_refill = self._watch.refilled
+
+    @property
+    def _has_weights(self) -> bool:
+        return not (self.updates.is_asleep or self.updates.lost)
 
     @property
     def model(self) -> nn.Module:
-        self._watch.hand_out()
+        self._watch.hand_out(self._has_weights)
         return self._models[TARGET]
 
     def get_model(self) -> nn.Module:
@@ -50,13 +55,13 @@ class Training:
 
     @property
     def drafter(self) -> SimpleNamespace | None:
-        self._watch.hand_out()
+        self._watch.hand_out(self._has_weights)
         return SimpleNamespace(model=self._models[DRAFTER]) if self._models[DRAFTER:] else None
 
     def before_step(self, is_idle: bool, reset_at: float) -> None:
-        if self._watch.has_changed(is_idle):
-            self.launcher.stale_graphs = self.launcher.has_new_weights = True
         self.updates.settle(reset_at)
+        if self._watch.has_changed(is_idle, self._has_weights):
+            self.launcher.stale_graphs = self.launcher.has_new_weights = True
 
     def sleep(self, level: int = 1) -> None:
         self.before_step(is_idle=True, reset_at=0)

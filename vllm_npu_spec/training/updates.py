@@ -6,7 +6,7 @@ it before the same step.
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -38,6 +38,7 @@ class Updates:
         self._ready: list[tuple[int, list[Part], Packer]] = []
         self._partial: str | None = None  # why the open update cannot count as ended
         self._loaded_at = 0.0
+        self.on_refill: Callable[[set[nn.Module]], None] = lambda layers: None
 
     def reload(self, weights: Weights | None, path: str | None) -> None:
         """After a ValueError, nothing has changed."""
@@ -128,6 +129,7 @@ class Updates:
             self.faults.pop(index, None)
             refilled = {own for part in parts for own in part}
             self.lost = {(own, name) for own, name in self.lost if own not in refilled}
+            self.on_refill(refilled)
         self._discard()
 
     @contextmanager

@@ -151,3 +151,23 @@ def test_other_changes_reach_the_graphs_or_are_refused(zoo):
             layer.weight.data.zero_()
         layer.weight = torch.nn.Parameter(torch.zeros(128, 192))
         assert_refuses(llm, "down_proj.weight was replaced")
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("qwen3", "model.embed_tokens.weight"),  # It is the output layer too.
+        ("gemma3", "model.norm.weight"),
+        ("qwen3_5_text", "model.layers.0.linear_attn.A_log"),
+    ],
+)
+def test_a_write_that_the_graphs_would_miss_is_refused_until_it_is_loaded(zoo, family, name):
+    target = zoo.with_mtp(family)[0] if "A_log" in name else zoo.target(family)
+    changed = copy.deepcopy(target.module)
+    new = changed.get_parameter(name).data.mul_(-1.5)
+    with engine(target, NGRAM, [2]) as llm:
+        worker_of(llm).model_runner.model.get_parameter(name).data[: len(new)] = new
+        assert_refuses(llm, f"{name} was overwritten")
+        send(llm, {name: new})
+        llm.reset_prefix_cache()
+        assert_serves(llm, Checkpoint("", changed))
