@@ -1,6 +1,7 @@
 """Collect a trainer's tensors in a twin of the model on the host, in pieces and in any order."""
 
 from collections.abc import Collection, Iterable
+from itertools import starmap
 
 import torch
 from torch import Tensor, nn
@@ -43,8 +44,20 @@ class Inbox:
             for weight, shape in self._shapes.items():
                 weight.data = weight.new_full(shape, marker_of(weight.dtype))
             self.is_open = True
-        with torch.no_grad():
-            return self.twin.load_weights(self._adapt(weights))
+        latest = ""
+
+        def noting(name: str, tensor: Tensor) -> tuple[str, Tensor]:
+            nonlocal latest
+            if name.startswith("base_model."):
+                raise ValueError(f"{name} is PEFT's name. Send the model of merge_and_unload().")
+            latest = f"{name}, of shape {list(tensor.shape)}"
+            return name, tensor
+
+        try:
+            with torch.no_grad():
+                return self.twin.load_weights(self._adapt(starmap(noting, weights)))
+        except AssertionError as error:  # Most of vLLM's checks of a shape have no message.
+            raise ValueError(f"The model cannot take {latest}. {error}".strip()) from error
 
     def missing(self) -> list[str]:
         own = (x for part in self._parts for x in self._weights_of(part.values()))

@@ -41,7 +41,9 @@ class Library:
             adapter = on_all_ranks(read)
             self._note(key, from_all_ranks(_digest(adapter)))
         except ValueError as error:
-            raise ValueError(f"Cannot load the adapter {key[0]} from {key[1]}. {error}") from error
+            raise ValueError(
+                f"Cannot load the adapter {key[0]} from {key[1]!r}. {error}"
+            ) from error
         old = self._loaded.pop(key, None)
         self._loaded[key] = Loaded(request.lora_int_id, adapter, bool(old and old.is_pinned))
         if key in self._slots:

@@ -43,6 +43,11 @@ class Updates:
     def reload(self, weights: Weights | None, path: str | None) -> None:
         """After a ValueError, nothing has changed."""
         self.check_awake()
+        if isinstance(weights, list) and not all(isinstance(x, Tensor) for _, x in weights):
+            raise ValueError(
+                "vLLM cannot pass tensors to an engine in another process. Use weights_path or a "
+                "transport, or set VLLM_ENABLE_V1_MULTIPROCESSING=0."
+            )
         if weights is not None:
             weights = family_of(self.config.model_config).as_stored(weights)
         path, with_drafter = path or self.path, weights is None and drafter_depends(self.config)

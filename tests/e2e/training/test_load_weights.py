@@ -82,6 +82,12 @@ def test_after_a_failed_update_only_a_complete_one_helps(zoo):
     old, new = two_targets(zoo, "llama")
     tensors, name = stored(new), "model.layers.1.mlp.down_proj.weight"
     with engine(old, drafted_by(zoo.noisy(), 2), [2]) as llm:
+        with pytest.raises(ValueError, match=r"embed_tokens.weight, of shape \[999, 128\]"):
+            send(llm, {"model.embed_tokens.weight": torch.zeros(999, 128)})
+        with pytest.raises(ValueError, match="merge_and_unload"):
+            send(llm, {"base_model.model.lm_head.weight": torch.zeros(1)})
+        with pytest.raises(ValueError, match="VLLM_ENABLE_V1_MULTIPROCESSING=0"):
+            llm.collective_rpc("reload_weights", args=([["a", ["float32", [1], b"1234"]]],))
         with pytest.raises(ValueError, match="no module or parameter named"):
             send(llm, {"model.nothing.weight": tensors[name]})
         assert_refuses(llm, "A weight update failed")

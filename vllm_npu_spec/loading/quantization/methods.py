@@ -40,7 +40,7 @@ def refuse_nans(layer: Any) -> None:
     for name, data in layer.named_parameters(recurse=False):
         if name != "bias" and data.is_floating_point() and data.isnan().any():
             where = getattr(layer, "prefix", None) or layer.layer_name
-            raise ValueError(f"The checkpoint has NaN in the {name} of {where}. Quantize it again.")
+            raise ValueError(f"There is NaN in the {name} of {where}. Make these weights again.")
 
 
 def take_values(layer: nn.Module, name: str, bits: int) -> Tensor:
