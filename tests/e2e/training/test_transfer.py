@@ -1,7 +1,6 @@
 """vLLM's update API, from its own clients and the plugin's senders."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import httpx
@@ -105,8 +104,9 @@ def test_a_server_of_two_ranks(zoo, tmp_path, backend, ranks):
             return httpx.post(server.url + path, json=body, timeout=300).raise_for_status()
 
         def assert_answers(target):
-            with ThreadPoolExecutor(2) as pool:
-                replies = pool.map(partial(complete, server, max_tokens=8), PROMPTS)
+            # In turn, as a decode beside another rank's long prefill is eager too.
+            ranked = zip(PROMPTS, (0, 1) if backend == "shm" else (None, None), strict=True)
+            replies = [complete(server, prompt, 8, rank) for prompt, rank in ranked]
             assert_greedy(target, PROMPTS, [reply.choices[0].token_ids for reply in replies])
 
         assert_answers(old)
