@@ -44,11 +44,12 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
     rng = random.Random(seed)
     family = MORE_FAMILIES.get(seed) or ("llama", "deepseek", "mistral")[seed % 3]
     target, spec = with_good_drafter(zoo, family, k=rng.randint(1, 7))
+    nearly_full = BLOCK - 3 - spec["num_speculative_tokens"] * (family in HYBRIDS)
     options = dict(
         max_model_len=MAX_LEN,
         max_num_seqs=5,
         max_num_batched_tokens=rng.choice([48, 200]),
-        num_gpu_blocks_override=6 + (family in HYBRIDS),
+        num_gpu_blocks_override=6,
         async_scheduling=seed % 4 != 2,
     )
     with engine(target, spec, [rng.randint(1, 3), 5], **options) as llm:
@@ -62,11 +63,12 @@ def test_the_engine_gives_the_targets_tokens(zoo, seed, monkeypatch):
 
         while wants_more() or core.has_unfinished_requests():
             pressure = 0.4 if sent < 60 else 0.8
-            while wants_more() and rng.random() < pressure:
+            needs_a_hit = family in HYBRIDS and sent >= 30 and not hits  # So they come singly.
+            while wants_more() and not (needs_a_hit and live) and rng.random() < pressure:
                 sent += 1
                 name, prompt = f"r{sent}", random_prompt(rng, MAX_LEN - 1)
-                if rng.random() < pressure:  # It will soon want another block.
-                    prompt = prompt[: BLOCK - 3] + [1] * (BLOCK - 3 - len(prompt))
+                if rng.random() < pressure and not needs_a_hit:  # It will soon want another block.
+                    prompt = prompt[:nearly_full] + [1] * (nearly_full - len(prompt))
                 elif family in HYBRIDS:  # In so small a cache, a snapshot does not last long.
                     prompt = [2] * BLOCK + prompt[:9]
                 params = SamplingParams(**random_options(rng))
