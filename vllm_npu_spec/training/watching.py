@@ -86,7 +86,7 @@ def _sources_in(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module, s
         ties = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
         for name, layer in model.named_modules():
             is_tied = ties and isinstance(layer, VocabParallelEmbedding)
-            if is_tied or any(hasattr(layer, copy) for copy in ("packed", *DERIVED)):
+            if is_tied or any(getattr(layer, x, None) is not None for x in ("packed", *DERIVED)):
                 for leaf, weight in layer.named_parameters(recurse=False):
                     is_source = weight.numel() and (is_tied or weight.dim() == 1)
                     if is_source and leaf not in ("bias", "dt_bias", *DERIVED):

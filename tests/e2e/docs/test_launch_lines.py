@@ -9,6 +9,7 @@ import pytest
 from vllm import LLMEngine, SamplingParams
 from vllm.config import SpeculativeConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.inputs import TokensPrompt
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -84,7 +85,7 @@ def cases():
 def test_a_documented_line_serves(zoo, line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # One line writes files.
     target, words = with_tiny_models(zoo, line)
-    parsed = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words)
+    parsed = make_arg_parser(FlexibleArgumentParser()).parse_args(words)
     arguments = AsyncEngineArgs.from_cli_args(parsed)
     arguments.worker_cls = WORKER
     core = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)

@@ -67,7 +67,8 @@ def test_in_one_batch(zoo, family, options):
     target, _ = two_targets(zoo, family)
     base, one = Adapted(None, target), adapt(zoo, target, 1)
     two = adapt(zoo, target, 2, rank=16, use_rslora=True, lora_alpha=6)
-    (long,), short = prompts_of(140), prompts_of(2, 7, 30, seed=1)
+    shards = options.get("decode_context_parallel_size", 1)  # They make a block longer.
+    (long,), short = prompts_of(140 * shards), prompts_of(2, 7, 30, seed=1)
     with lora_engine(target, NGRAM, **options) as llm:
         results = assert_adapted(llm, [one, two, base, two, one], [*short, long, long[::-1]])
         assert len({tuple(result.outputs[0].token_ids) for result in results}) == 5

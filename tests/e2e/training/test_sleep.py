@@ -44,7 +44,8 @@ def tensor_bytes():
 
 def storages():
     tensors = (x for x in gc.get_objects() if issubclass(type(x), torch.Tensor))
-    return [x.untyped_storage() for x in tensors if x.is_cpu and torch._C._has_storage(x)]
+    found = (x.untyped_storage() for x in tensors if x.is_cpu and torch._C._has_storage(x))
+    return [x for x in found if x.device.type == "cpu"]
 
 
 @pytest.mark.parametrize("level", [1, 2])
@@ -56,7 +57,9 @@ def test_asleep_it_holds_under_a_twentieth(zoo, level):
     with engine(target, None, [1], enforce_eager=True) as llm:  # It sets up the device's own.
         generate(llm, PROMPTS)
     del llm
-    before, _others = tensor_bytes(), storages()  # Held, so that no other test's tensors go.
+    gc.unfreeze()
+    _others = [torch.empty(0, dtype=torch.uint8).set_(x) for x in storages()]  # So that none goes.
+    before = tensor_bytes()
     with engine(target, drafted_by(head, 2, "eagle3"), [2], **options) as llm:
         generate(llm, PROMPTS)
         awake = tensor_bytes() - before
