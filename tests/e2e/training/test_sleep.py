@@ -39,13 +39,14 @@ def tensor_bytes():
     gc.collect()
     if DEVICE != "cpu":
         return (torch.npu if "npu" in DEVICE else torch.cuda).memory_allocated()
-    return sum({x._cdata: x.nbytes() for x in storages()}.values())
+    storages = (
+        x.untyped_storage() for x in live_tensors() if x.is_cpu and torch._C._has_storage(x)
+    )
+    return sum({x._cdata: x.nbytes() for x in storages}.values())
 
 
-def storages():
-    tensors = (x for x in gc.get_objects() if issubclass(type(x), torch.Tensor))
-    found = (x.untyped_storage() for x in tensors if x.is_cpu and torch._C._has_storage(x))
-    return [x for x in found if x.device.type == "cpu"]
+def live_tensors():
+    return [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
 
 
 @pytest.mark.parametrize("level", [1, 2])
@@ -57,9 +58,7 @@ def test_asleep_it_holds_under_a_twentieth(zoo, level):
     with engine(target, None, [1], enforce_eager=True) as llm:  # It sets up the device's own.
         generate(llm, PROMPTS)
     del llm
-    gc.unfreeze()
-    _others = [torch.empty(0, dtype=torch.uint8).set_(x) for x in storages()]  # So that none goes.
-    before = tensor_bytes()
+    before, _others = tensor_bytes(), live_tensors()  # Held, so that no other test's tensors go.
     with engine(target, drafted_by(head, 2, "eagle3"), [2], **options) as llm:
         generate(llm, PROMPTS)
         awake = tensor_bytes() - before
