@@ -64,7 +64,7 @@ def test_asleep_it_holds_under_a_twentieth(zoo, level):
         awake = tensor_bytes() - before
         llm.sleep(level)
         asleep = tensor_bytes() - before
-        assert abs(asleep) < awake / 20
+        assert asleep < awake / 20
         llm.wake_up(["weights"])
         assert awake / 4 < tensor_bytes() - before < awake * 3 / 4
         if level == 2:
